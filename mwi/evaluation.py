@@ -1,0 +1,102 @@
+"""How close a model's predictions come to its world's exact next-token distribution."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mwi import inputs, stats
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+METRICS = ("alpha", "top1_legal", "legal_mass", "kl")
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """Means over the scored positions: those with a next token that fit the model's context."""
+
+    alpha: float
+    top1_legal: float
+    legal_mass: float
+    kl: float
+    intervals: dict[str, tuple[float, float]] = field(repr=False)
+    games: int
+    positions: int
+    positions_past_context: int
+    _scores: Float[np.ndarray, "game metric pos"] = field(repr=False)
+    _scored: Bool[np.ndarray, "game pos"] = field(repr=False)
+
+    @cached_property
+    def df(self) -> pd.DataFrame:
+        """Each metric after each move, counted from 1, with its 95% interval."""
+        axes = {"metric": METRICS, "move": range(1, self._scored.shape[1] + 1)}
+        return stats.table(self._scores, self._scored[:, None], axes)
+
+    def plot(self) -> Figure:
+        from mwi.viz.curves import curves
+
+        shown = self.df[self.df["metric"].isin(["alpha", "top1_legal"])]
+        return curves(shown, x="move", by="metric", y_title="mean over games")
+
+    def _repr_html_(self) -> str:
+        rows = {name: (getattr(self, name), *self.intervals[name]) for name in METRICS}
+        return pd.DataFrame(rows, index=["value", "low", "high"]).T.to_html()
+
+
+def alpha_and_kl(
+    p: Float[Tensor, "*batch vocab"], log_q: Float[Tensor, "*batch vocab"]
+) -> tuple[Float[Tensor, "*batch"], Float[Tensor, "*batch"]]:
+    """`1 - KL(p, q) / KL(p, uniform)` (Chawla, Hall and Lovato, 2026), and `KL(p, q)` in nats."""
+    log_q = log_q.masked_fill(log_q == -torch.inf, np.log(1e-10))
+    negative_entropy = torch.xlogy(p, p).sum(-1)
+    kl = negative_entropy - (p * log_q).sum(-1)
+    return 1 - kl / (negative_entropy + np.log(p.shape[-1])), kl
+
+
+@torch.no_grad()
+def evaluate(model: Any, games: inputs.Games) -> Evaluation:
+    """Score next-token predictions: alpha, how often the top token is legal, legal mass and KL.
+
+    In a mixture, alpha and KL are against the mixture's distribution, and "legal" is under the
+    variant that made the game; where that is unknown, under any variant still possible.
+    """
+    games = inputs.as_episodes(model, games)
+    tokens, _ = inputs.tokens_and_mask(model, games)
+    followed = games.mask[:, 1:]
+    scored = followed[:, : tokens.shape[1]]
+    if not scored.any():
+        raise ValueError("nothing to score: every game has just one move")
+
+    n_pos = scored.shape[1]
+    scores = np.zeros((len(games), len(METRICS), n_pos), dtype=np.float32)
+    for rows, batch in inputs.batches(model, tokens[:, :n_pos], "scoring"):
+        log_q = model(batch).cpu().double().log_softmax(-1)
+        p = torch.from_numpy(games.world.next_token_probs(games[rows])[:, :n_pos])
+        legal = p > 0
+        if "legal" in games.world.label_names:
+            known = games[rows].target("legal")
+            legal &= torch.from_numpy((known.values != 0)[:, :n_pos])  # masked reads -1: not ruled out
+        alpha, kl = alpha_and_kl(p, log_q)
+        top1 = legal.gather(-1, log_q.argmax(-1, keepdim=True))[..., 0]
+        scores[rows] = np.stack([alpha, top1, (log_q.exp() * legal).sum(-1), kl], axis=1)
+    scores = np.where(scored[:, None], scores, 0)
+
+    value, low, high = stats.ratio(scores.sum(2, dtype=float), scored.sum(1)[:, None]).tolist()
+    return Evaluation(
+        **dict(zip(METRICS, value, strict=True)),
+        intervals=dict(zip(METRICS, zip(low, high, strict=True), strict=True)),
+        games=len(games),
+        positions=int(scored.sum()),
+        positions_past_context=int(followed.sum() - scored.sum()),
+        _scores=scores,
+        _scored=scored,
+    )

@@ -1,0 +1,111 @@
+"""Versioned files, written atomically and checked when read. Nothing here unpickles."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    """Replace `path` in one step: a reader, or a crash, finds the old file or the new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """Refuse, before any long work, a file that could not be written after it."""
+    if path.is_dir():
+        raise ValueError(f"cannot write {path}: it is a folder")
+    nearest = next(parent for parent in path.absolute().parents if parent.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise ValueError(f"cannot write {path}: {nearest} is not a writable folder")
+
+
+def fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    """A hash of names, shapes and values that ignores the device and the storage precision."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}{list(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().float().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of stored thing. Its JSON header is a file, or the metadata of its tensors."""
+
+    name: str
+    version: int
+    fields: Mapping[str, type]
+
+    def write_json(self, path: Path, header: Mapping[str, Any]) -> None:
+        write_bytes(path, self._dump(header).encode())
+
+    def read_json(self, path: Path) -> dict[str, Any]:
+        return self._parse(path, path.read_bytes())
+
+    def write_tensors(
+        self, path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
+    ) -> None:
+        from safetensors.torch import save
+
+        copies = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
+        text = self._dump({**header, "checksum": fingerprint(copies)})
+        write_bytes(path, save(copies, metadata={"mwi": text}))
+
+    def read_tensors(self, path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        from safetensors import SafetensorError, safe_open
+
+        if not path.is_file():
+            raise FileNotFoundError(f"{path} is missing")
+        try:
+            with safe_open(path, framework="pt") as file:
+                header = self._parse(path, (file.metadata() or {}).get("mwi", "{}"))
+                names = file.keys()
+                tensors = {name: file.get_tensor(name).clone() for name in names}
+        except SafetensorError as error:
+            raise ValueError(f"{path} is damaged, or not a safetensors file: {error}") from error
+        if header.get("checksum") != fingerprint(tensors):
+            raise ValueError(f"{path} is damaged: its tensors do not match their checksum")
+        return tensors, header
+
+    def _dump(self, header: Mapping[str, Any]) -> str:
+        stamped = {"format": self.name, "format_version": self.version, **header}
+        return json.dumps(stamped, indent=2, allow_nan=False) + "\n"
+
+    def _parse(self, path: Path, text: str | bytes) -> dict[str, Any]:
+        try:
+            header = json.loads(text)
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged: it is not valid JSON ({error})") from error
+        if not isinstance(header, dict) or header.get("format") != self.name:
+            raise ValueError(f"{path} is not an {self.name} file")
+        version = header.get("format_version")
+        if not isinstance(version, int) or version < 1:
+            raise ValueError(f"{path} is damaged: its format version is {version!r}")
+        if version > self.version:
+            raise ValueError(
+                f"{path} has format version {version}, newer than the {self.version} "
+                "that this mwi reads; upgrade mwi"
+            )
+        for field, kind in self.fields.items():
+            if not isinstance(header.get(field), kind):
+                raise ValueError(f"{path} is damaged: {field!r} is missing or malformed")
+        return header

@@ -1,0 +1,52 @@
+"""Everything that decides a training run's weights, apart from its world and seed."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int
+    games_per_step: int
+    """At full length. A step on short prefixes takes more games, for the same number of tokens."""
+    n_layers: int = 8
+    n_heads: int = 8
+    d_model: int = 256
+    d_mlp: int = 512
+    tied: bool = True
+    """Build the board's symmetries into the weights, where the world has them."""
+    activation: Literal["relu2", "gelu"] = "relu2"
+    optimizer: Literal["muon", "adamw"] = "muon"
+    targets: Literal["exact", "sampled"] = "exact"
+    muon_rate: float = 0.012
+    adam_rate: float = 0.007
+    betas: tuple[float, float] = (0.9, 0.99)
+    momentum: float = 0.93
+    weight_decay: float = 0.03
+    clip: float = 1.0
+    warmup_steps: int = 30
+    decay_share: float = 0.7
+    """The last share of the run, over which the rates fall to zero."""
+    curriculum_share: float = 0.4
+    """The first share of the run, over which prefixes grow to whole games."""
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "games_per_step", "n_layers", "n_heads", "d_model", "d_mlp"):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"{name} is {value!r}; it must be a whole number, 1 or more")
+
+    def rate_factor(self, step: int) -> float:
+        warm = (step + 1) / max(self.warmup_steps, 1)
+        return min(1.0, warm, (self.steps - step) / max(self.decay_share * self.steps, 1))
+
+    def batch_shape(self, step: int, n_ctx: int) -> tuple[int, int]:
+        """The length of a step's prefixes, and how many it takes."""
+        shortest = min(12, n_ctx)
+        grown = min(1.0, (step + 1) / max(self.curriculum_share * self.steps, 1))
+        length = shortest + grown * (n_ctx - shortest)
+        length = min(n_ctx, 4 * math.ceil(length / 4))  # the attention kernel works in fours
+        return length, self.games_per_step * n_ctx // length

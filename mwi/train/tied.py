@@ -1,0 +1,133 @@
+"""A GPT with a square board's eight symmetries built in, so that one game teaches eight."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from mwi.train import fused, ops, symmetry
+from mwi.train.config import Config
+from mwi.train.symmetry import ORDER
+from mwi.worlds.square import QUOTIENT
+
+_N_WAVES = 6
+
+
+class TiedLinear(nn.Module):
+    """One tied matrix for each layer, stacked so that the optimiser takes them in one call."""
+
+    def __init__(self, n_layers: int, d_in: int, d_out: int, rng: torch.Generator | None) -> None:
+        """Without `rng` the weights start at zero."""
+        super().__init__()
+
+        def start(*shape: int) -> nn.Parameter:
+            if rng is None:
+                return nn.Parameter(torch.zeros(n_layers, *shape))
+            return nn.Parameter(torch.randn(n_layers, *shape, generator=rng) / shape[-2] ** 0.5)
+
+        m, n = d_in // ORDER, d_out // ORDER
+        self.signs, self.plane = start(4, m, n), start(2 * m, 2 * n)
+
+    def by_layer(self) -> list[tuple[Tensor, Tensor]]:
+        return list(zip(self.signs.unbind(), self.plane.unbind(), strict=True))
+
+    def dense(self, layer: int) -> Float[Tensor, "d_in d_out"]:
+        return symmetry.to_dense(self.signs[layer], self.plane[layer])
+
+    def set_dense(self, layer: int, matrix: Float[Tensor, "d_in d_out"]) -> None:
+        self.signs[layer], self.plane[layer] = symmetry.from_dense(matrix)
+
+
+class TiedGPT(nn.Module):
+    images: Int[Tensor, "8 vocab"]
+    waves: Float[Tensor, "pos wave"]
+
+    def __init__(self, cfg: Config, images: Int[Tensor, "8 vocab"], rng: torch.Generator) -> None:
+        super().__init__()
+        n, n_ctx, d, m = cfg.n_layers, cfg.n_ctx, cfg.d_model, cfg.d_model // ORDER
+        self.cfg = cfg
+        self.register_buffer("images", images[QUOTIENT[:, 0]], persistent=False)
+        self.embed = nn.Parameter(torch.randn(images.shape[1], m, generator=rng))
+        self.unembed = nn.Parameter(torch.zeros(images.shape[1], m))
+
+        pos = torch.arange(n_ctx)[:, None]
+        slow = torch.cos(math.pi * (pos + 0.5) / n_ctx * torch.arange(_N_WAVES - 1))
+        self.register_buffer("waves", torch.cat([(-1.0) ** pos, slow], dim=1), persistent=False)
+        self.wave_mix = nn.Parameter(torch.randn(_N_WAVES, 2 * m, generator=rng) * 0.7)
+        self.positions = nn.Parameter(torch.zeros(n_ctx, 2 * m))
+
+        self.qkv = TiedLinear(n, d, 3 * d, rng)
+        self.out = TiedLinear(n, d, d, None)
+        self.up = TiedLinear(n, d, cfg.d_mlp, rng)
+        self.down = TiedLinear(n, cfg.d_mlp, d, None)
+        self.bias = nn.Parameter(torch.zeros(n, cfg.d_mlp // ORDER))
+
+    def matrices(self) -> list[nn.Parameter]:
+        return [p for child in self.children() for p in child.parameters()]
+
+    def _per_token(self, table: Float[Tensor, "vocab m"]) -> Float[Tensor, "vocab d"]:
+        """A token's vector, in the plain basis, lists the free vectors of its eight images."""
+        return F.embedding(self.images.T, table).flatten(1)
+
+    def _per_position(self) -> Float[Tensor, "pos d"]:
+        # Positions fill the first two components. The second changes sign under the symmetries
+        # that swap the colours of the opening position, so it tells the model which way up it is.
+        table = self.waves @ self.wave_mix + self.positions
+        return F.pad(table, (0, self.cfg.d_model - table.shape[1]))
+
+    def _unembedding(self) -> Float[Tensor, "vocab d"]:
+        return self._per_token(self.unembed) * self.cfg.d_model**-0.5
+
+    def forward(self, tokens: Int[Tensor, "game pos"]) -> Float[Tensor, "game pos vocab"]:
+        n_heads = self.cfg.n_heads
+        do = fused if tokens.is_cpu and fused.supports(n_heads, self.cfg.d_mlp) else ops
+        x = F.embedding(tokens, symmetry.to_fourier(self._per_token(self.embed)))
+        x = x + self._per_position()[: tokens.shape[1]]
+        maps = (linear.by_layer() for linear in (self.qkv, self.out, self.up, self.down))
+        for qkv, out, up, down, bias in zip(*maps, self.bias.unbind(), strict=True):
+            x = x + do.linear(do.attend(do.linear(do.normalise(x), *qkv), n_heads), *out)
+            x = x + do.linear(do.activate(do.linear(do.normalise(x), *up), bias), *down)
+        return do.normalise(x) @ symmetry.to_fourier(self._unembedding()).T
+
+    @torch.no_grad()
+    def export(self) -> dict[str, Tensor]:
+        """The weights of the equal HookedTransformer, in the plain basis."""
+        heads = {"g": ORDER, "h": self.cfg.n_heads}
+        weights = {name: torch.zeros(shape) for name, shape in self.cfg.shapes().items()}
+        weights["embed.W_E"] = self._per_token(self.embed)
+        weights["pos_embed.W_pos"] = symmetry.from_fourier(self._per_position())
+        weights["unembed.W_U"] = self._unembedding().T
+        for layer in range(self.cfg.n_layers):
+            qkv = rearrange(self.qkv.dense(layer), "d (g p c h) -> p h d (g c)", p=3, **heads)
+            block = {
+                **{f"attn.W_{part}": w for part, w in zip("QKV", qkv, strict=True)},
+                "attn.W_O": rearrange(self.out.dense(layer), "(g c h) d -> h (g c) d", **heads),
+                "mlp.W_in": self.up.dense(layer),
+                "mlp.b_in": self.bias[layer].repeat(ORDER),
+                "mlp.W_out": self.down.dense(layer),
+            }
+            weights |= {f"blocks.{layer}.{name}": weight for name, weight in block.items()}
+        return {name: weight.cpu().contiguous() for name, weight in weights.items()}
+
+    @torch.no_grad()
+    def restore(self, weights: Mapping[str, Tensor]) -> None:
+        """The inverse of `export`."""
+        d, m = self.cfg.d_model, self.embed.shape[1]
+        self.embed.copy_(weights["embed.W_E"][:, :m])
+        self.unembed.copy_(weights["unembed.W_U"].T[:, :m] * d**0.5)
+        self.positions.copy_(symmetry.to_fourier(weights["pos_embed.W_pos"])[:, : 2 * m])
+        self.wave_mix.zero_()
+        for layer in range(self.cfg.n_layers):
+            attn, mlp = f"blocks.{layer}.attn", f"blocks.{layer}.mlp"
+            qkv, out = [weights[f"{attn}.W_{part}"] for part in "QKV"], weights[f"{attn}.W_O"]
+            self.qkv.set_dense(layer, rearrange(qkv, "p h d (g c) -> d (g p c h)", g=ORDER))
+            self.out.set_dense(layer, rearrange(out, "h (g c) d -> (g c h) d", g=ORDER))
+            self.up.set_dense(layer, weights[f"{mlp}.W_in"])
+            self.down.set_dense(layer, weights[f"{mlp}.W_out"])
+            self.bias[layer] = weights[f"{mlp}.b_in"][: self.bias.shape[1]]

@@ -1,0 +1,145 @@
+"""One training step after another: next-token prediction on fresh games, and nothing else."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mwi.inputs import cut
+from mwi.train.config import Config
+from mwi.train.muon import Muon
+from mwi.train.plain import PlainGPT
+from mwi.train.recipe import Recipe
+from mwi.train.tied import TiedGPT
+from mwi.worlds.base import World
+
+MAX_SEED = 2**30 - 1
+_TRAINING_SEEDS = 2**62  # far above any seed that people type, so that their games are held out
+_CPU_SHARD_TOKENS = 256
+_GPU_SHARD_TOKENS = 32_768
+
+
+def build(recipe: Recipe, world: World, seed: int) -> TiedGPT | PlainGPT:
+    """The model that a run starts from."""
+    images = world._symmetries() if recipe.tied else None
+    shape = (recipe.n_layers, recipe.n_heads, recipe.d_model, recipe.d_mlp)
+    norm = "LN" if images is None else "RMSPre"
+    cfg = Config(*shape, len(world.vocab), world.n_ctx, recipe.activation, norm)
+    rng = torch.Generator().manual_seed(seed)
+    return PlainGPT(cfg, rng) if images is None else TiedGPT(cfg, torch.from_numpy(images), rng)
+
+
+class Trainer:
+    """The games of a step depend on the seed and its number alone, so `state` is all of a run."""
+
+    def __init__(self, recipe: Recipe, world: World, seed: int, device: torch.device) -> None:
+        if not isinstance(seed, int) or not 0 <= seed <= MAX_SEED:
+            raise ValueError(f"the seed is {seed!r}; use a whole number from 0 to {MAX_SEED}")
+        self.recipe, self.world, self.seed, self.device = recipe, world, seed, device
+        self.model = build(recipe, world, seed).to(device)
+        self.steps_done = 0
+
+        matrices = self.model.matrices()
+        others = [p for p in self.model.parameters() if all(p is not m for m in matrices)]
+        adam: dict[str, Any] = {"lr": recipe.adam_rate, "betas": recipe.betas, "fused": True}
+        decay = recipe.weight_decay
+        self._optimizers: list[torch.optim.Optimizer] = [
+            torch.optim.AdamW(others, weight_decay=0, **adam),
+            Muon(matrices, lr=recipe.muon_rate, momentum=recipe.momentum, weight_decay=decay)
+            if recipe.optimizer == "muon"
+            else torch.optim.AdamW(matrices, weight_decay=decay, **adam),
+        ]
+
+    def steps(self) -> Iterator[float]:
+        """Train to the end of the recipe, yielding each step's KL from its targets."""
+        weights = list(self.model.parameters())
+        with _shard_pool(self.device) as pool:
+            while self.steps_done < self.recipe.steps:
+                tokens, targets = self._batch()
+                targets /= targets.sum()
+                size = _CPU_SHARD_TOKENS if tokens.is_cpu else _GPU_SHARD_TOKENS
+                n_shards = min(len(tokens), math.ceil(tokens.numel() / size))
+                shards = tokens.tensor_split(n_shards), targets.tensor_split(n_shards)
+
+                # The shards are fixed and summed in order, so the number of threads changes nothing.
+                results = pool.map(self._loss_and_gradients, *shards)
+                total = next(results)
+                for result in results:
+                    torch._foreach_add_(total, result)
+                loss, *gradients = total
+                if not loss.isfinite():
+                    raise FloatingPointError(f"training diverged at step {self.steps_done + 1}")
+
+                for weight, gradient in zip(weights, gradients, strict=True):
+                    weight.grad = gradient.contiguous()
+                torch.nn.utils.clip_grad_norm_(weights, self.recipe.clip)
+                for optimizer in self._optimizers:
+                    rate = optimizer.defaults["lr"] * self.recipe.rate_factor(self.steps_done)
+                    optimizer.param_groups[0]["lr"] = rate
+                    optimizer.step()
+                self.steps_done += 1
+                yield loss.item()
+
+    def _batch(self) -> tuple[Int[Tensor, "game pos"], Float[Tensor, "game pos vocab"]]:
+        length, n_games = self.recipe.batch_shape(self.steps_done, self.world.n_ctx)
+        games = self.world.sample(n_games, _TRAINING_SEEDS + (self.seed << 32) + self.steps_done)
+        if self.recipe.targets == "exact":
+            games = cut(games, length)
+            tokens = games.tokens
+            targets = torch.from_numpy(self.world.next_token_probs(games) * games.mask[..., None])
+        else:
+            games = cut(games, length + 1)
+            tokens = games.tokens[:, :-1]
+            following = F.one_hot(games.tensor()[:, 1:], len(self.world.vocab))
+            targets = following * torch.from_numpy(games.mask[:, 1:, None])
+        return torch.tensor(tokens, device=self.device), targets.float().to(self.device)
+
+    def _loss_and_gradients(
+        self, tokens: Int[Tensor, "game pos"], targets: Float[Tensor, "game pos vocab"]
+    ) -> list[Tensor]:
+        with torch.enable_grad():
+            weight = targets.sum(-1, keepdim=True)
+            log_q = self.model(tokens).log_softmax(-1)
+            loss = (torch.xlogy(targets, targets / weight.clamp(min=1e-30)) - targets * log_q).sum()
+        return [loss.detach(), *torch.autograd.grad(loss, list(self.model.parameters()))]
+
+    def state(self) -> dict[str, Tensor]:
+        tensors = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
+        for i, optimizer in enumerate(self._optimizers):
+            for index, slots in optimizer.state_dict()["state"].items():
+                tensors |= {f"optimizer{i}.{index}.{slot}": value for slot, value in slots.items()}
+        return tensors | {"steps_done": torch.tensor(self.steps_done)}
+
+    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
+        def under(prefix: str) -> dict[str, Tensor]:
+            return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+        self.model.load_state_dict(under("model."))
+        for i, optimizer in enumerate(self._optimizers):
+            state = optimizer.state_dict()
+            indices = state["param_groups"][0]["params"]
+            state["state"] = {index: under(f"optimizer{i}.{index}.") for index in indices}
+            optimizer.load_state_dict(state)
+        self.steps_done = int(tensors["steps_done"])
+
+
+@contextmanager
+def _shard_pool(device: torch.device) -> Iterator[ThreadPoolExecutor]:
+    """Threads that take a shard each: these matrices are too small for torch to split well."""
+    n_threads = torch.get_num_threads()
+    n_workers = n_threads if device.type == "cpu" else 1
+    pool = ThreadPoolExecutor(n_workers, initializer=torch.set_num_threads, initargs=(1,))
+    torch.set_num_threads(1)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(n_threads)

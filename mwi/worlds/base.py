@@ -1,0 +1,156 @@
+"""What every world gives: episodes of tokens, and the hidden state behind them."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
+from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# One seed for each use of sampled games, so that nothing is scored on what it was fitted to.
+FIT_SEED, TUNE_SEED, TEST_SEED = 1_000_001, 1_000_002, 1_000_003
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A label at each position of each game, and the mask of where it is known.
+
+    `names` are the classes, or the outcomes of a distribution. `features` name the entries of the
+    last axis where a position holds several labels, such as the squares of a board.
+    """
+
+    values: Shaped[np.ndarray, "game pos *feature"]
+    mask: Bool[np.ndarray, "game pos"]
+    kind: Literal["classes", "numbers", "distributions"]
+    names: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "values", np.asarray(self.values))
+        object.__setattr__(self, "mask", np.asarray(self.mask, dtype=bool))
+        if self.kind not in ("classes", "numbers", "distributions"):
+            raise ValueError(f"kind is {self.kind!r}; use classes, numbers or distributions")
+        if self.mask.ndim != 2 or self.values.shape[:2] != self.mask.shape:
+            raise ValueError(
+                f"values have shape {self.values.shape} and the mask {self.mask.shape}; "
+                "both must start with [game, pos]"
+            )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Episodes:
+    """Games of one world, padded on the right. Labels are computed when asked for, not stored.
+
+    `variant` is the index of the variant that made each game, where sampling knows it. `origins`
+    says where each game was read, and `skipped` why others of the same file were left out.
+    """
+
+    world: World
+    tokens: Int[np.ndarray, "game pos"]
+    mask: Bool[np.ndarray, "game pos"]
+    variant: Int[np.ndarray, " game"] | None = None
+    origins: Shaped[np.ndarray, " game"] | None = None
+    skipped: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, games: int | slice | ArrayLike) -> Episodes:
+        """Select games. An integer keeps the game axis, so the result still feeds a model."""
+        if isinstance(games, tuple):
+            raise TypeError("Episodes select whole games; for positions, index games.tokens")
+        rows: Any = games if isinstance(games, slice) else np.atleast_1d(games)
+        return replace(
+            self,
+            tokens=self.tokens[rows],
+            mask=self.mask[rows],
+            variant=None if self.variant is None else self.variant[rows],
+            origins=None if self.origins is None else self.origins[rows],
+        )
+
+    def __iter__(self) -> Iterator[Episodes]:
+        return (self[game] for game in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} games of {self.world.name}, up to {self.tokens.shape[1]} tokens>"
+
+    def tensor(self) -> Int[Tensor, "game pos"]:
+        """A copy of the tokens, to feed a model."""
+        import torch
+
+        return torch.from_numpy(self.tokens.copy())
+
+    def target(self, name: str, **options: Any) -> Target:
+        """The label `name` after the token at each position, with its mask."""
+        return self.world.target(self, name, **options)
+
+    def labels(self, name: str, **options: Any) -> Shaped[np.ndarray, "game pos *feature"]:
+        """The values of `target(name)`. A masked class reads -1."""
+        return self.target(name, **options).values
+
+
+class World(ABC):
+    """A source of token sequences whose hidden state is known exactly."""
+
+    name: str
+    vocab: tuple[str, ...]
+    """Each token's name."""
+    n_ctx: int
+    """The length of the longest sampled game."""
+    label_names: tuple[str, ...]
+
+    @abstractmethod
+    def sample(self, n: int, seed: int = 0) -> Episodes:
+        """Draw `n` games. The same seed gives the same games."""
+
+    @abstractmethod
+    def target(self, games: Episodes, name: str, **options: Any) -> Target:
+        """One of `label_names`, for every position of `games`."""
+
+    def next_token_probs(self, games: Episodes) -> Float[np.ndarray, "game pos vocab"]:
+        """The exact distribution of the token after each position. Optional."""
+        raise NotImplementedError(f"{self.name} has no exact next-token distribution")
+
+    def read(self, path: str | os.PathLike[str], *, skip_invalid: bool = False) -> Episodes:
+        """Read recorded games. Optional."""
+        raise NotImplementedError(f"{self.name} reads no files")
+
+    def from_tokens(self, tokens: ArrayLike) -> Episodes:
+        """Games from an array of tokens, in which every token counts."""
+        array = token_array(tokens, len(self.vocab))
+        return Episodes(self, array, np.ones(array.shape, dtype=bool))
+
+    def _symmetries(self) -> Int[np.ndarray, "8 vocab"] | None:
+        """Each token's image under each of `square.MATRICES`, if the rules are blind to them."""
+        return None
+
+    def __repr__(self) -> str:
+        return f"<world {self.name}>"
+
+
+def token_array(tokens: Any, d_vocab: int) -> Int[np.ndarray, "game pos"]:
+    """Check and copy one game or many, given as lists, an array or a tensor."""
+    try:
+        array = np.atleast_2d(tokens.detach().cpu() if hasattr(tokens, "detach") else tokens)
+    except ValueError as error:
+        raise ValueError("the games differ in length; pad them on the right") from error
+    if array.ndim != 2 or array.size == 0:
+        raise ValueError(f"tokens have shape {array.shape}; expected a non-empty [game, pos]")
+    if array.dtype.kind not in "iuf":
+        raise ValueError(f"tokens must be whole numbers, not {array.dtype}")
+    bad = ~((array >= 0) & (array < d_vocab) & (array == np.floor(array)))
+    if bad.any():
+        game, pos = np.argwhere(bad)[0]
+        raise ValueError(
+            f"game {game}, position {pos}: {array[game, pos]} is no token; "
+            f"tokens are whole numbers from 0 to {d_vocab - 1}"
+        )
+    return array.astype(np.int64)

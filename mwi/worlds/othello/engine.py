@@ -1,0 +1,162 @@
+"""The rules on bitboards, compiled.
+
+Bit `8 * row + column` is a square; a 6x6 board is the top left corner. A position is `(me, you)`,
+the discs of the side to move and of the other. A move is a bit's index, or `PASS`.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int, UInt64
+from numba import njit
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+Bits = np.uint64
+
+FLIP_ALL, FLIP_ENDS, DELETE = range(3)
+PASS = 64
+NO_MOVE = -1
+
+# Typed constants throughout: numba turns a mix of signed and unsigned integers into floats.
+_NONE, _ONE, _ALL = Bits(0), Bits(1), ~Bits(0)
+_EAST, _SOUTH_WEST, _SOUTH, _SOUTH_EAST = Bits(1), Bits(7), Bits(8), Bits(9)
+_NOT_A, _NOT_H = Bits(0xFEFEFEFEFEFEFEFE), Bits(0x7F7F7F7F7F7F7F7F)
+_INNER = _NOT_A & _NOT_H  # a run that crosses columns lies within these, so nothing wraps
+_LINES = ((_EAST, _INNER), (_SOUTH_WEST, _INNER), (_SOUTH, _ALL), (_SOUTH_EAST, _INNER))
+
+
+class Rules(NamedTuple):
+    effect: int
+    squares: Bits
+    black: Bits
+    white: Bits
+
+
+@njit(cache=True)
+def _count(bits: Bits) -> Bits:
+    bits -= (bits >> Bits(1)) & Bits(0x5555555555555555)
+    bits = (bits & Bits(0x3333333333333333)) + ((bits >> Bits(2)) & Bits(0x3333333333333333))
+    bits = (bits + (bits >> Bits(4))) & Bits(0x0F0F0F0F0F0F0F0F)
+    return (bits * Bits(0x0101010101010101)) >> Bits(56)
+
+
+@njit(cache=True)
+def _runs(origin: Bits, discs: Bits, step: Bits) -> tuple[Bits, Bits]:
+    """The unbroken lines of `discs` that start beside `origin`, up and down the bit order."""
+    up, down = discs & (origin << step), discs & (origin >> step)
+    for _ in range(5):
+        up |= discs & (up << step)
+        down |= discs & (down >> step)
+    return up, down
+
+
+@njit(cache=True)
+def legal_squares(rules: Rules, me: Bits, you: Bits) -> Bits:
+    if rules.effect == DELETE:
+        row = me | ((me << _EAST) & _NOT_A) | ((me >> _EAST) & _NOT_H)
+        reach = row | (row << _SOUTH) | (row >> _SOUTH)
+    else:
+        reach = _NONE
+        for step, within in _LINES:
+            up, down = _runs(me, you & within, step)
+            reach |= (up << step) | (down >> step)
+    return reach & rules.squares & ~(me | you)
+
+
+@njit(cache=True)
+def play(rules: Rules, me: Bits, you: Bits, disc: Bits) -> tuple[Bits, Bits]:
+    """The position after placing `disc` (none for a pass), as the next side to move sees it."""
+    hit = _NONE
+    for step, within in _LINES:
+        up, down = _runs(disc, you & within, step)
+        up_end, down_end = (up << step) & me, (down >> step) & me
+        if rules.effect == FLIP_ENDS:
+            up &= (disc << step) | (up_end >> step)
+            down &= (disc >> step) | (down_end << step)
+        hit |= (up if up_end else _NONE) | (down if down_end else _NONE)
+    return you & ~hit, me | disc | (_NONE if rules.effect == DELETE else hit)
+
+
+@njit(cache=True)
+def _random(state: Bits) -> tuple[Bits, Bits]:
+    """SplitMix64 (Steele, Lea and Flood, 2014): the next state and 64 random bits."""
+    state += Bits(0x9E3779B97F4A7C15)
+    bits = (state ^ (state >> Bits(30))) * Bits(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> Bits(27))) * Bits(0x94D049BB133111EB)
+    return state, bits ^ (bits >> Bits(31))
+
+
+@njit(cache=True, nogil=True)
+def sample(
+    rules: Rules,
+    seeds: UInt64[np.ndarray, " game"],
+    games: Int[np.ndarray, " chosen"],
+    token_of: Int[np.ndarray, " move"],
+    tokens: Int[np.ndarray, "game pos"],
+) -> None:
+    """Fill the rows `games` of `tokens` with uniform play. A game depends on its seed alone."""
+    for game in games:
+        state = seeds[game]
+        me, you, ply, passes = rules.black, rules.white, 0, 0
+        while ply < tokens.shape[1]:
+            if passes == 2:  # it ended early: draw another
+                me, you, ply, passes = rules.black, rules.white, 0, 0
+            legal = legal_squares(rules, me, you)
+            state, bits = _random(state)
+            for _ in range(((bits >> Bits(32)) * _count(legal)) >> Bits(32)):
+                legal &= legal - _ONE
+            disc = legal & (~legal + _ONE)
+            tokens[game, ply] = token_of[np.int64(trailing_zeros(disc)) if disc else PASS]
+            passes = 0 if disc else passes + 1
+            me, you = play(rules, me, you, disc)
+            ply += 1
+
+
+@njit(cache=True, nogil=True)
+def replay(
+    rules: Rules, moves: Int[np.ndarray, "game pos"]
+) -> tuple[UInt64[np.ndarray, "3 game pos+1"], Int[np.ndarray, " game"]]:
+    """`me`, `you` and the legal squares after 0, 1, 2... plies, and how many plies were legal.
+
+    A game stops at its first illegal move or `NO_MOVE`; later entries are zero.
+    """
+    n_games, n_plies = moves.shape
+    states = np.zeros((3, n_games, n_plies + 1), dtype=np.uint64)
+    lengths = np.zeros(n_games, dtype=np.int64)
+    for game in range(n_games):
+        me, you = rules.black, rules.white
+        for ply in range(n_plies + 1):
+            legal = legal_squares(rules, me, you)
+            states[0, game, ply], states[1, game, ply], states[2, game, ply] = me, you, legal
+            lengths[game] = ply
+            move = moves[game, ply] if ply < n_plies else NO_MOVE
+            disc = _ONE << Bits(move) if 0 <= move < PASS else _NONE
+            if not (disc & legal or (move == PASS and not legal)):
+                break
+            me, you = play(rules, me, you, disc)
+    return states, lengths
+
+
+@njit(cache=True)
+def with_passes(rules: Rules, moves: Int[np.ndarray, " move"]) -> Int[np.ndarray, " ply"]:
+    """Insert the forced passes that a record leaves out. Legality is left to `replay`."""
+    plies = np.empty(2 * len(moves), dtype=np.int64)
+    me, you, n = rules.black, rules.white, 0
+    for move in moves:
+        if move != PASS and not legal_squares(rules, me, you) and legal_squares(rules, you, me):
+            me, you = you, me
+            plies[n] = PASS
+            n += 1
+        me, you = play(rules, me, you, _NONE if move == PASS else _ONE << Bits(move))
+        plies[n] = move
+        n += 1
+    return plies[:n]
+
+
+@njit(cache=True)
+def legal_squares_of_each(
+    rules: Rules, me: UInt64[np.ndarray, " n"], you: UInt64[np.ndarray, " n"]
+) -> UInt64[np.ndarray, " n"]:
+    return np.array([legal_squares(rules, me[i], you[i]) for i in range(len(me))], dtype=np.uint64)

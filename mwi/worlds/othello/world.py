@@ -1,0 +1,172 @@
+"""Othello as a world: one variant, or a mixture of several."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
+
+from mwi.worlds.base import Episodes, Target, World, token_array
+from mwi.worlds.othello import reading
+from mwi.worlds.othello.variants import CLASSES, PAD, Replay, Variant
+
+SMALL = "-6x6"
+MAX_GAMES = 10_000_000
+_GAMES_PER_TASK = 4096
+
+
+class Othello(World):
+    """Games of uniformly random legal moves, each under one of `variants`, drawn from `prior`."""
+
+    label_names = ("board", "legal", "variant", "posterior")
+
+    def __init__(self, weights: Mapping[str, float], size: int) -> None:
+        self.size = size
+        self.variants = tuple(weights)
+        self.prior = np.array(list(weights.values())) / sum(weights.values())
+        self._variants = tuple(Variant(name, size) for name in weights)
+        self.squares = self._variants[0].squares
+        self.vocab = ("pad", *self.squares, "pass")
+        if self.variants == ("iago",):
+            self.vocab = self._variants[0].vocab
+        self.n_ctx = size**2 - 4
+        equal = len(set(weights.values())) == 1
+        parts = (
+            name if equal else f"{name}:{np.format_float_positional(weight, trim='-')}"
+            for name, weight in weights.items()
+        )
+        self.name = "+".join(parts) + (SMALL if size == 6 else "")
+
+    def sample(self, n: int, seed: int = 0) -> Episodes:
+        """Draw `n` full-length games. The first games of a seed are the same whatever `n` is."""
+        if not 0 <= operator.index(n) <= MAX_GAMES:
+            raise ValueError(f"cannot sample {n:,} games; ask for 0 to {MAX_GAMES:,} at a time")
+        if operator.index(seed) < 0:
+            raise ValueError(f"the seed is {seed}; it must not be negative")
+        picks, seeds = np.random.PCG64(seed).random_raw((n, 2)).T.copy()
+        variant = np.searchsorted(self.prior.cumsum()[:-1], (picks >> 11) / 2**53, side="right")
+        tokens = np.empty((n, self.n_ctx), dtype=np.int64)
+
+        def fill(start: int) -> None:
+            chunk = variant[start : start + _GAMES_PER_TASK]
+            for index, rules in enumerate(self._variants):
+                rules.sample(seeds, start + np.flatnonzero(chunk == index), tokens)
+
+        if n <= _GAMES_PER_TASK:
+            fill(0)
+        else:
+            # Plain threads, as numba's own pool shares OpenMP settings with torch.
+            with ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS) as pool:
+                list(pool.map(fill, range(0, n, _GAMES_PER_TASK)))
+        return Episodes(self, tokens, np.ones(tokens.shape, dtype=bool), variant)
+
+    def from_tokens(self, tokens: ArrayLike) -> Episodes:
+        """Games from tokens, padded on the right with 0. An illegal move is an error."""
+        array = token_array(tokens, len(self.vocab))
+        for game, fault in reading.faults(self._drawn(), array).items():
+            raise ValueError(f"game {game}, {fault}")
+        return Episodes(self, array, array != PAD)
+
+    def read(self, path: str | os.PathLike[str], *, skip_invalid: bool = False) -> Episodes:
+        """Read transcripts, PGN, WTHOR, CSV or token arrays, inserting the passes left out.
+
+        A game that is illegal or unreadable is an error. With `skip_invalid` it is left out, and
+        its error is listed in `games.skipped`.
+        """
+        tokens, origins, skipped = reading.read(Path(path), self._drawn(), skip_invalid)
+        return Episodes(self, tokens, tokens != PAD, None, origins, skipped)
+
+    def next_token_probs(self, games: Episodes) -> Float[np.ndarray, "game pos vocab"]:
+        """The exact distribution of the token after each position; zero at padding."""
+        replays = self._replay(games)
+        shares = np.moveaxis(self._posterior(replays), -1, 0)
+        probs = np.zeros((*games.tokens.shape, len(self.vocab)))
+        for replay, share in zip(replays, shares, strict=True):
+            probs += replay.legal() * (share / replay.n_choices()[:, 1:])[..., None]
+        return probs
+
+    def target(
+        self, games: Episodes, name: str, *, variant: str | None = None, **options: Any
+    ) -> Target:
+        """`board` and `legal` follow the variant that made the game, or the `variant` named."""
+        if name not in self.label_names:
+            raise ValueError(f"unknown label {name!r}; use one of {', '.join(self.label_names)}")
+        if options or (variant is not None and name not in ("board", "legal")):
+            raise ValueError(f"the label {name!r} has no option {next(iter(options), 'variant')!r}")
+        replays = self._replay(games)
+        if name == "posterior":
+            return Target(self._posterior(replays), games.mask, "distributions", self.variants)
+
+        candidates = self._candidates(games, replays, variant)
+        if name == "variant":
+            indices = [np.full(games.mask.shape, i, dtype=np.int8) for i in range(len(replays))]
+            return Target(*_agreed(indices, candidates), "classes", self.variants)
+        if name == "board":
+            boards = [replay.boards() for replay in replays]
+            return Target(*_agreed(boards, candidates), "classes", CLASSES, self.squares)
+        legal = [replay.legal().view(np.int8) for replay in replays]
+        return Target(*_agreed(legal, candidates), "classes", ("illegal", "legal"), self.vocab)
+
+    def _variant(self, name: str) -> Variant:
+        if name.removesuffix(SMALL) not in self.variants:
+            raise ValueError(f"{self.name} has no variant {name!r}, only {', '.join(self.variants)}")
+        return self._variants[self.variants.index(name.removesuffix(SMALL))]
+
+    def _drawn(self) -> list[Variant]:
+        return [v for v, chance in zip(self._variants, self.prior, strict=True) if chance > 0]
+
+    def _replay(self, games: Episodes) -> list[Replay]:
+        if len(games.world.vocab) != len(self.vocab):
+            raise ValueError(f"games of {games.world.name} do not fit the board of {self.name}")
+        tokens = np.where(games.mask, games.tokens, PAD)
+        replays = [variant.replay(tokens) for variant in self._variants]
+        longest = np.max([r.lengths for r in replays], axis=0, where=self.prior[:, None] > 0, initial=0)
+        if (longest < games.mask.sum(1)).any():
+            self.from_tokens(tokens)  # raises, naming the game and the ply
+        return replays
+
+    def _posterior(self, replays: list[Replay]) -> Float[np.ndarray, "game pos variant"]:
+        # No logarithms needed: the least likelihood, about 64**-60, is far inside float64's range.
+        likelihoods = [np.cumprod(r.possible() / r.n_choices()[:, :-1], axis=1) for r in replays]
+        joint = np.stack(likelihoods, axis=-1) * self.prior
+        total = joint.sum(-1, keepdims=True)
+        return np.divide(joint, total, out=np.zeros_like(joint), where=total > 0)
+
+    def _candidates(
+        self, games: Episodes, replays: list[Replay], variant: str | None
+    ) -> Bool[np.ndarray, "variant game pos"]:
+        """The variants whose labels must agree for a position to have one."""
+        if variant is not None:
+            chosen = np.array([[v == self._variant(variant)] for v in self._variants])
+        elif games.variant is not None and games.world.name == self.name:
+            chosen = np.arange(len(replays))[:, None] == games.variant
+        else:
+            to_the_end = np.array([r.lengths for r in replays]) == games.mask.sum(1)
+            chosen = to_the_end & (self.prior[:, None] > 0)
+        return chosen[..., None] & np.array([r.possible() for r in replays])
+
+    def _symmetries(self) -> Int[np.ndarray, "8 vocab"] | None:
+        first, *others = (variant.symmetries() for variant in self._variants)
+        return first if all(np.array_equal(first, other) for other in others) else None
+
+
+def _agreed(
+    labels: list[Int[np.ndarray, "game pos *feature"]],
+    candidates: Bool[np.ndarray, "variant game pos"],
+) -> tuple[Int[np.ndarray, "game pos *feature"], Bool[np.ndarray, "game pos"]]:
+    """Each position's label where its candidate variants agree, else -1; and that mask."""
+    values, mask = labels[0].copy(), candidates.any(0)
+    for label, candidate in zip(labels[1:], candidates[1:], strict=True):
+        values[candidate] = label[candidate]
+    for label, candidate in zip(labels[:-1], candidates[:-1], strict=True):
+        mask &= ~candidate | (values == label).all(axis=tuple(range(2, values.ndim)))
+    values[~mask] = -1
+    return values, mask
