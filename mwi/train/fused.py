@@ -1,118 +1,158 @@
-"""The operations of `ops.py` for the CPU: autograd around `kernels.py` and block-wise products."""
+"""All the blocks of the tied GPT as one autograd function, for the CPU.
+
+Its matrices are so small that torch spends as long between products as in them. Here one game
+goes through every layer while it is in cache, and other threads are free to take other games.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Float32
 from torch import Tensor
-from torch.autograd import Function
 
-from mwi.train import kernels
+from mwi.train.config import Config
+from mwi.train.kernels import (
+    COLUMNS,
+    ROWS,
+    Stream,
+    Weights,
+    activate,
+    activate_backward,
+    add_normalise_backward,
+    add_weight_gradient,
+    attend,
+    attend_backward,
+    kernel,
+    linear,
+    normalise,
+)
 from mwi.train.lanes import WIDTH
-from mwi.train.config import EPS
 from mwi.train.symmetry import ORDER
 
 
-def supports(n_heads: int, d_mlp: int) -> bool:
-    return n_heads == WIDTH and d_mlp % (ORDER * WIDTH) == 0
+class _Maps(NamedTuple):
+    q: Weights
+    k: Weights
+    v: Weights
+    out: Weights
+    up: Weights
+    down: Weights
 
 
-def _rows(x: Tensor) -> np.ndarray:
-    return x.detach().contiguous().numpy().reshape(-1, x.shape[-1])
+class _Tape(NamedTuple):
+    """What the forward pass of one game keeps for the backward pass."""
+
+    streams: Float32[np.ndarray, "layer 6 pos d"]
+    hidden: Float32[np.ndarray, "layer 2 pos d_mlp"]
+    patterns: Float32[np.ndarray, "layer pos pos*head"]
+    scales: Float32[np.ndarray, "layer 2 pos"]
 
 
-def _lanes(x: Tensor) -> np.ndarray:
-    return _rows(x).reshape(-1, x.shape[-1] // WIDTH, WIDTH)
+def supports(cfg: Config) -> bool:
+    return cfg.n_heads == WIDTH and not any(d % (ORDER * COLUMNS) for d in (cfg.d_model, cfg.d_mlp))
 
 
-def _heads(x: Tensor) -> np.ndarray:
-    return _rows(x).reshape(*x.shape[:2], -1, WIDTH)
+@kernel
+def _forward(x: Stream, maps: _Maps, bias: Stream, tape: _Tape) -> None:
+    for layer in range(len(bias)):
+        s, scales = tape.streams[layer], tape.scales[layer]
+        attn_in, q, k, v, z, mlp_in = s[0], s[1], s[2], s[3], s[4], s[5]
+        hidden, activated = tape.hidden[layer, 0], tape.hidden[layer, 1]
+
+        normalise(x, scales[0], attn_in)
+        for part in range(3):
+            linear(attn_in, maps[part], layer, s[1 + part], False)
+        attend(q, k, v, tape.patterns[layer], z)
+        linear(z, maps.out, layer, x, True)
+
+        normalise(x, scales[1], mlp_in)
+        linear(mlp_in, maps.up, layer, hidden, False)
+        activate(hidden, bias[layer : layer + 1], activated)
+        linear(activated, maps.down, layer, x, True)
 
 
-def _blocks(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Views of a stream: its four sign components, and the two rows of its plane."""
-    width = x.shape[-1]
-    m, n = width // ORDER, x.numel() // width
-    signs = x.as_strided((4, n, m), (m, width, 1))
-    return signs, x.as_strided((2, n, 2 * m), (2 * m, width, 1), x.storage_offset() + 4 * m)
+@kernel
+def _backward(
+    d_x: Stream, transposed: _Maps, d_maps: _Maps, d_bias: Stream, tape: _Tape, work: _Tape
+) -> None:
+    d_in, d_z, d_qkv = work.streams[0, 0], work.streams[0, 1], work.streams[0, 2:5]
+    d_hidden = work.hidden[0, 0]
+    for layer in range(len(d_bias) - 1, -1, -1):
+        s, scales = tape.streams[layer], tape.scales[layer]
+        attn_in, q, k, v, z, mlp_in = s[0], s[1], s[2], s[3], s[4], s[5]
+        rectified, activated = tape.hidden[layer, 0], tape.hidden[layer, 1]
+
+        add_weight_gradient(activated, d_x, d_maps.down, layer)
+        linear(d_x, transposed.down, layer, d_hidden, False)
+        activate_backward(rectified, d_hidden, d_bias[layer : layer + 1])
+        add_weight_gradient(mlp_in, d_hidden, d_maps.up, layer)
+        linear(d_hidden, transposed.up, layer, d_in, False)
+        add_normalise_backward(mlp_in, scales[1], d_in, d_x)
+
+        add_weight_gradient(z, d_x, d_maps.out, layer)
+        linear(d_x, transposed.out, layer, d_z, False)
+        attend_backward(q, k, v, tape.patterns[layer], d_z, work.patterns[0], d_qkv)
+        for part in range(3):
+            add_weight_gradient(attn_in, d_qkv[part], d_maps[part], layer)
+            linear(d_qkv[part], transposed[part], layer, d_in, part > 0)
+        add_normalise_backward(attn_in, scales[0], d_in, d_x)
 
 
-def _multiply(x: Tensor, signs: Tensor, plane: Tensor) -> Tensor:
-    out = x.new_empty(*x.shape[:-1], ORDER * signs.shape[-1])
-    (x_signs, x_plane), (out_signs, out_plane) = _blocks(x), _blocks(out)
-    torch.bmm(x_signs, signs, out=out_signs)
-    torch.bmm(x_plane, plane.expand(2, -1, -1), out=out_plane)
-    return out
+def _empty(*shape: int) -> np.ndarray:
+    """Rows a cache line further apart than they need be, or they would all share a cache set."""
+    return torch.empty(*shape[:-1], shape[-1] + 16, dtype=torch.float32).numpy()[..., : shape[-1]]
 
 
-class _Linear(Function):
+def _tape(n_layers: int, n_pos: int, d_model: int, d_mlp: int) -> _Tape:
+    return _Tape(
+        _empty(n_layers, 6, n_pos, d_model),
+        _empty(n_layers, 2, n_pos, d_mlp),
+        _empty(n_layers, n_pos, n_pos * WIDTH),
+        _empty(n_layers, 2, n_pos),
+    )
+
+
+def _spaced(x: Tensor) -> np.ndarray:
+    copy = _empty(*x.shape)
+    copy[:] = x.detach().numpy()
+    return copy
+
+
+def _maps(weights: list[Tensor]) -> _Maps:
+    arrays = [weight.detach().contiguous().numpy() for weight in weights]
+    return _Maps(*zip(arrays[::2], arrays[1::2], strict=True))
+
+
+class _Blocks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, signs: Tensor, plane: Tensor) -> Tensor:
-        x = x.contiguous()
-        ctx.save_for_backward(x, signs, plane)
-        return _multiply(x, signs, plane)
+    def forward(ctx: Any, x: Tensor, bias: Tensor, *weights: Tensor) -> Tensor:
+        stream, maps, biases = _spaced(x), _maps(list(weights)), _spaced(bias)
+        ctx.sizes = (x.shape[1], x.shape[2], bias.shape[1])
+        ctx.tapes = [_tape(len(bias), *ctx.sizes) for _ in stream]
+        for game, tape in zip(stream, ctx.tapes, strict=True):
+            _forward(game, maps, biases, tape)
+        ctx.save_for_backward(bias, *weights)
+        return torch.from_numpy(stream)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        (x, signs, plane), d_out = ctx.saved_tensors, grads[0].contiguous()
-        (x_signs, x_plane), (d_signs, d_plane) = _blocks(x), _blocks(d_out)
-        d_x = _multiply(d_out, signs.mT, plane.mT)
-        return d_x, torch.bmm(x_signs.mT, d_signs), torch.bmm(x_plane.mT, d_plane).sum(0)
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        bias, *weights = ctx.saved_tensors
+        d_x, d_bias = _spaced(grads[0]), _spaced(torch.zeros_like(bias))
+        d_weights = [weight.new_zeros(weight.shape) for weight in weights]
+        transposed, d_maps = _maps([weight.mT for weight in weights]), _maps(d_weights)
+        work = _tape(1, *ctx.sizes)
+        for game, tape in zip(d_x, ctx.tapes, strict=True):
+            _backward(game, transposed, d_maps, d_bias, tape, work)
+        return torch.from_numpy(d_x), torch.from_numpy(d_bias), *d_weights
 
 
-class _Normalise(Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        out, scales = x.new_empty(x.shape), x.new_empty(x.numel() // x.shape[-1])
-        kernels.normalise(_rows(x), EPS, _rows(out), scales.numpy())
-        ctx.save_for_backward(out, scales)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        out, scales = ctx.saved_tensors
-        d_x = torch.empty_like(out)
-        kernels.normalise_backward(_rows(out), scales.numpy(), _rows(grads[0]), _rows(d_x))
-        return d_x
-
-
-class _Attend(Function):
-    @staticmethod
-    def forward(ctx: Any, qkv: Tensor, n_heads: int) -> Tensor:
-        n_games, n_pos, width = qkv.shape
-        z = qkv.new_empty(n_games, n_pos, width // 3)
-        patterns = qkv.new_empty(n_games, kernels.padded(n_pos), kernels.padded(n_pos), n_heads)
-        kernels.attend(_heads(qkv), _heads(z), patterns.numpy())
-        ctx.save_for_backward(qkv, patterns)
-        return z
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        qkv, patterns = ctx.saved_tensors
-        d_qkv = qkv.new_empty(qkv.shape)
-        kernels.attend_backward(_heads(qkv), patterns.numpy(), _heads(grads[0]), _heads(d_qkv))
-        return d_qkv, None
-
-
-class _Activate(Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor) -> Tensor:
-        rectified, out = x.new_empty(x.shape), x.new_empty(x.shape)
-        kernels.activate(_lanes(x), _lanes(bias), _lanes(rectified), _lanes(out))
-        ctx.save_for_backward(rectified)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
-        (rectified,) = ctx.saved_tensors
-        d_x, d_bias = torch.empty_like(rectified), rectified.new_zeros(rectified.shape[-1] // ORDER)
-        kernels.activate_backward(_lanes(rectified), _lanes(grads[0]), _lanes(d_x), _lanes(d_bias))
-        return d_x, d_bias
-
-
-normalise = _Normalise.apply
-linear = _Linear.apply
-attend = _Attend.apply
-activate = _Activate.apply
+def blocks(
+    x: Float[Tensor, "game pos d"], bias: Float[Tensor, "layer m"], weights: list[Tensor]
+) -> Float[Tensor, "game pos d"]:
+    """`weights` holds the signs and then the plane of q, k, v, out, up and down."""
+    padded = F.pad(x, (0, 0, 0, -x.shape[1] % ROWS))  # later positions do not touch earlier ones
+    return _Blocks.apply(padded, bias.repeat(1, ORDER), *weights)[:, : x.shape[1]]

@@ -1,11 +1,12 @@
 """Eight floats in one SIMD register, as a numba type.
 
-numba vectorises simple loops but will not keep a tile of sums in registers, which attention needs.
+numba vectorises simple loops but will not keep a tile of sums in registers, as a product needs.
 LLVM lowers these operations to AVX on x86 and to pairs of NEON instructions on Arm.
 """
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -34,19 +35,27 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, lanes, _VECTOR)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    array = context.make_array(signature.args[0])(context, builder, args[0])
-    index = [args[1], args[2], context.get_constant(types.intp, 0)]
-    first = cgutils.get_item_pointer(context, builder, signature.args[0], array, index)
-    return builder.bitcast(first, _VECTOR.as_pointer())
+def _pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    kind = signature.args[0]
+    index = [args[1], args[2], context.get_constant(types.intp, 0)][: kind.ndim]
+    array = context.make_array(kind)(context, builder, args[0])
+    return cgutils.get_item_pointer(context, builder, kind, array, index)
+
+
+def _repeat(builder: Any, number: Any) -> Any:
+    first = builder.insert_element(_VECTOR(None), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), WIDTH)(None))
 
 
 @intrinsic
 def load(_: Any, array: Any, i: Any, j: Any) -> Any:
-    """`array[i, j]`, of a float32 array whose third axis is eight adjacent values. Unchecked."""
+    """`array[i, j]` of float32, unchecked: eight adjacent values, or one value in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, signature, args), align=4, typ=_VECTOR)
+        pointer = _pointer(context, builder, signature, args)
+        if array.ndim == 2:
+            return _repeat(builder, builder.load(pointer))
+        return builder.load(builder.bitcast(pointer, _VECTOR.as_pointer()), align=4)
 
     return _LANES(array, types.intp, types.intp), emit
 
@@ -54,7 +63,8 @@ def load(_: Any, array: Any, i: Any, j: Any) -> Any:
 @intrinsic
 def store(_: Any, array: Any, i: Any, j: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[3], _address(context, builder, signature, args), align=4)
+        pointer = _pointer(context, builder, signature, args)
+        builder.store(args[3], builder.bitcast(pointer, _VECTOR.as_pointer()), align=4)
 
     return types.void(array, types.intp, types.intp, _LANES), emit
 
@@ -62,12 +72,7 @@ def store(_: Any, array: Any, i: Any, j: Any, value: Any) -> Any:
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
     """The same number in every lane."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.insert_element(_VECTOR(None), args[0], ir.IntType(32)(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), WIDTH)(None))
-
-    return _LANES(types.float32), emit
+    return _LANES(types.float32), lambda context, builder, _, args: _repeat(builder, args[0])
 
 
 @intrinsic
@@ -78,6 +83,17 @@ def maximum(_: Any, a: Any, b: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", *args), args[1], args[0])
 
     return _LANES(_LANES, _LANES), emit
+
+
+@intrinsic
+def across(_: Any, a: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = [builder.extract_element(args[0], ir.IntType(32)(i)) for i in range(WIDTH)]
+        return functools.reduce(builder.fadd, lanes)
+
+    return types.float32(_LANES), emit
 
 
 def _define(operation: Callable[..., Any], instruction: str) -> None:

@@ -11,12 +11,16 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from mwi.train import fused, ops, symmetry
-from mwi.train.config import Config
+from mwi.train import fused, symmetry
+from mwi.train.config import EPS, Config
 from mwi.train.symmetry import ORDER
 from mwi.worlds.square import QUOTIENT
 
 _N_WAVES = 6
+
+
+def _normalise(x: Float[Tensor, "game pos d"]) -> Float[Tensor, "game pos d"]:
+    return F.rms_norm(x, x.shape[-1:], eps=EPS)
 
 
 class TiedLinear(nn.Module):
@@ -34,8 +38,8 @@ class TiedLinear(nn.Module):
         m, n = d_in // ORDER, d_out // ORDER
         self.signs, self.plane = start(4, m, n), start(2 * m, 2 * n)
 
-    def by_layer(self) -> list[tuple[Tensor, Tensor]]:
-        return list(zip(self.signs.unbind(), self.plane.unbind(), strict=True))
+    def forward(self, x: Float[Tensor, "*b d_in"], layer: int) -> Float[Tensor, "*b d_out"]:
+        return x @ torch.block_diag(*self.signs[layer], self.plane[layer], self.plane[layer])
 
     def dense(self, layer: int) -> Float[Tensor, "d_in d_out"]:
         return symmetry.to_dense(self.signs[layer], self.plane[layer])
@@ -51,6 +55,8 @@ class TiedGPT(nn.Module):
     def __init__(self, cfg: Config, images: Int[Tensor, "8 vocab"], rng: torch.Generator) -> None:
         super().__init__()
         n, n_ctx, d, m = cfg.n_layers, cfg.n_ctx, cfg.d_model, cfg.d_model // ORDER
+        if d % (ORDER * cfg.n_heads) or cfg.d_mlp % ORDER:
+            raise ValueError(f"tied weights need d_head and d_mlp to be multiples of 8: {cfg}")
         self.cfg = cfg
         self.register_buffer("images", images[QUOTIENT[:, 0]], persistent=False)
         self.embed = nn.Parameter(torch.randn(images.shape[1], m, generator=rng))
@@ -62,7 +68,7 @@ class TiedGPT(nn.Module):
         self.wave_mix = nn.Parameter(torch.randn(_N_WAVES, 2 * m, generator=rng) * 0.7)
         self.positions = nn.Parameter(torch.zeros(n_ctx, 2 * m))
 
-        self.qkv = TiedLinear(n, d, 3 * d, rng)
+        self.q, self.k, self.v = (TiedLinear(n, d, d, rng) for _ in range(3))
         self.out = TiedLinear(n, d, d, None)
         self.up = TiedLinear(n, d, cfg.d_mlp, rng)
         self.down = TiedLinear(n, cfg.d_mlp, d, None)
@@ -85,29 +91,42 @@ class TiedGPT(nn.Module):
         return self._per_token(self.unembed) * self.cfg.d_model**-0.5
 
     def forward(self, tokens: Int[Tensor, "game pos"]) -> Float[Tensor, "game pos vocab"]:
-        n_heads = self.cfg.n_heads
-        do = fused if tokens.is_cpu and fused.supports(n_heads, self.cfg.d_mlp) else ops
         x = F.embedding(tokens, symmetry.to_fourier(self._per_token(self.embed)))
         x = x + self._per_position()[: tokens.shape[1]]
-        maps = (linear.by_layer() for linear in (self.qkv, self.out, self.up, self.down))
-        for qkv, out, up, down, bias in zip(*maps, self.bias.unbind(), strict=True):
-            x = x + do.linear(do.attend(do.linear(do.normalise(x), *qkv), n_heads), *out)
-            x = x + do.linear(do.activate(do.linear(do.normalise(x), *up), bias), *down)
-        return do.normalise(x) @ symmetry.to_fourier(self._unembedding()).T
+        if x.is_cpu and x.dtype == torch.float32 and fused.supports(self.cfg):
+            x = fused.blocks(x, self.bias, [*self.matrices()])
+        else:
+            for layer in range(self.cfg.n_layers):
+                x = x + self._attend(_normalise(x), layer)
+                x = x + self._mlp(_normalise(x), layer)
+        return _normalise(x) @ symmetry.to_fourier(self._unembedding()).T
+
+    def _attend(self, x: Float[Tensor, "game pos d"], layer: int) -> Float[Tensor, "game pos d"]:
+        """Each head reads every component, so a symmetry leaves its pattern as it was."""
+        qkv = [linear(x, layer) for linear in (self.q, self.k, self.v)]
+        q, k, v = rearrange(qkv, "part b t (c h) -> part b h t c", h=self.cfg.n_heads)
+        z = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.out(rearrange(z, "b h t c -> b t (c h)"), layer)
+
+    def _mlp(self, x: Float[Tensor, "game pos d"], layer: int) -> Float[Tensor, "game pos d"]:
+        """The nonlinearity acts in the plain basis, where a symmetry only permutes the neurons."""
+        hidden = symmetry.from_fourier(self.up(x, layer)) + self.bias[layer].repeat(ORDER)
+        return self.down(symmetry.to_fourier(hidden.relu().square()), layer)
 
     @torch.no_grad()
     def export(self) -> dict[str, Tensor]:
         """The weights of the equal HookedTransformer, in the plain basis."""
-        heads = {"g": ORDER, "h": self.cfg.n_heads}
+        h = self.cfg.n_heads
         weights = {name: torch.zeros(shape) for name, shape in self.cfg.shapes().items()}
         weights["embed.W_E"] = self._per_token(self.embed)
         weights["pos_embed.W_pos"] = symmetry.from_fourier(self._per_position())
         weights["unembed.W_U"] = self._unembedding().T
         for layer in range(self.cfg.n_layers):
-            qkv = rearrange(self.qkv.dense(layer), "d (g p c h) -> p h d (g c)", p=3, **heads)
+            dense = [linear.dense(layer) for linear in (self.q, self.k, self.v)]
+            qkv = rearrange(dense, "part d (c h) -> part h d c", h=h)
             block = {
                 **{f"attn.W_{part}": w for part, w in zip("QKV", qkv, strict=True)},
-                "attn.W_O": rearrange(self.out.dense(layer), "(g c h) d -> h (g c) d", **heads),
+                "attn.W_O": rearrange(self.out.dense(layer), "(c h) d -> h c d", h=h),
                 "mlp.W_in": self.up.dense(layer),
                 "mlp.b_in": self.bias[layer].repeat(ORDER),
                 "mlp.W_out": self.down.dense(layer),
@@ -125,9 +144,9 @@ class TiedGPT(nn.Module):
         self.wave_mix.zero_()
         for layer in range(self.cfg.n_layers):
             attn, mlp = f"blocks.{layer}.attn", f"blocks.{layer}.mlp"
-            qkv, out = [weights[f"{attn}.W_{part}"] for part in "QKV"], weights[f"{attn}.W_O"]
-            self.qkv.set_dense(layer, rearrange(qkv, "p h d (g c) -> d (g p c h)", g=ORDER))
-            self.out.set_dense(layer, rearrange(out, "h (g c) d -> (g c h) d", g=ORDER))
+            for linear, part in zip((self.q, self.k, self.v), "QKV", strict=True):
+                linear.set_dense(layer, rearrange(weights[f"{attn}.W_{part}"], "h d c -> d (c h)"))
+            self.out.set_dense(layer, rearrange(weights[f"{attn}.W_O"], "h c d -> (c h) d"))
             self.up.set_dense(layer, weights[f"{mlp}.W_in"])
             self.down.set_dense(layer, weights[f"{mlp}.W_out"])
             self.bias[layer] = weights[f"{mlp}.b_in"][: self.bias.shape[1]]
