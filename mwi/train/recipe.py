@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,15 @@ class Recipe:
     optimizer: Literal["muon", "adamw"] = "muon"
     targets: Literal["exact", "sampled"] = "exact"
     muon_rate: float = 0.012
-    adam_rate: float = 0.007
+    adam_rate: float = 0.014
     betas: tuple[float, float] = (0.9, 0.99)
-    momentum: float = 0.93
-    weight_decay: float = 0.03
+    momentum: float = 0.94
+    weight_decay: float = 0.02
     clip: float = 1.0
     warmup_steps: int = 30
-    decay_share: float = 0.7
+    decay_share: float = 0.75
     """The last share of the run, over which the rates fall to zero."""
-    curriculum_share: float = 0.4
+    curriculum_share: float = 0.55
     """The first share of the run, over which prefixes grow to whole games."""
 
     def __post_init__(self) -> None:
@@ -40,7 +40,7 @@ class Recipe:
                 raise ValueError(f"{name} is {value!r}; it must be a whole number, 1 or more")
 
     def rate_factor(self, step: int) -> float:
-        warm = (step + 1) / max(self.warmup_steps, 1)
+        warm = (step + 1) / max(min(self.warmup_steps, self.steps // 10), 1)
         return min(1.0, warm, (self.steps - step) / max(self.decay_share * self.steps, 1))
 
     def batch_shape(self, step: int, n_ctx: int) -> tuple[int, int]:
@@ -50,3 +50,26 @@ class Recipe:
         length = shortest + grown * (n_ctx - shortest)
         length = min(n_ctx, 4 * math.ceil(length / 4))  # the attention kernel works in fours
         return length, self.games_per_step * n_ctx // length
+
+
+PRESETS = {
+    "tiny": Recipe(900, 8, n_layers=4, d_model=128, d_mlp=256, muon_rate=0.024, adam_rate=0.02),
+    "laptop": Recipe(30_000, 16),
+    # The MetaOthello paper's model and optimiser, for as many steps as 250 epochs of 16M games.
+    "paper": Recipe(
+        976_500,
+        4096,
+        d_model=512,
+        d_mlp=2048,
+        tied=False,
+        activation="gelu",
+        optimizer="adamw",
+        targets="sampled",
+        adam_rate=5e-4,
+        betas=(0.9, 0.95),
+        weight_decay=0.1,
+        warmup_steps=19_530,
+        decay_share=0.98,
+        curriculum_share=0,
+    ),
+}

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,29 +16,43 @@ from tqdm.auto import tqdm
 from mwi.evaluation import METRICS, evaluate
 from mwi.store import Format, check_writable
 from mwi.train import checkpoint
-from mwi.train.recipe import Recipe
+from mwi.train.recipe import PRESETS, Recipe
+from mwi.train.shelf import locate
 from mwi.train.tied import TiedGPT
 from mwi.train.trainer import Trainer
+from mwi.worlds import registry
 from mwi.worlds.base import TEST_SEED, World
 
 SNAPSHOT_FILE = "resume.safetensors"
-_SNAPSHOT = Format("mwi-training-state", version=1, fields={"run": dict, "seconds": float})
+_SNAPSHOT = Format("mwi-training-state", version=1, fields={"run": dict, "seconds": list})
 _SECONDS_BETWEEN_SNAPSHOTS = 5
 _TEST_GAMES = 1000
 
 
-def run(
-    world: World,
-    recipe: Recipe,
-    out: Path,
+def train_model(
+    world: World | str,
+    out: str | os.PathLike[str],
     *,
+    preset: str = "laptop",
+    steps: int | None = None,
     seed: int = 0,
-    start: checkpoint.Checkpoint | None = None,
+    init: str | os.PathLike[str] | None = None,
     device: str | None = None,
     half: bool = False,
-    command: str | None = None,
 ) -> dict[str, Any]:
-    """Train into the folder `out`, or finish the same run there, and return the card."""
+    """Train a GPT into the folder `out` and return its card. The same call resumes a stopped run.
+
+    `init` names a checkpoint of the same shape to go on from. `half` stores half precision.
+    """
+    if preset not in PRESETS:
+        raise ValueError(f"unknown preset {preset!r}; use one of {', '.join(PRESETS)}")
+    recipe = PRESETS[preset] if steps is None else replace(PRESETS[preset], steps=steps)
+    world = registry.world(world) if isinstance(world, str) else world
+    out = Path(out).expanduser()
+    start = None if init is None else checkpoint.read(locate(init))
+    words = ["mwi", "train", world.name, "--preset", preset, "--steps", recipe.steps, "--seed", seed]
+    words += ["--init", init] * (init is not None) + ["--half"] * half
+    command = shlex.join(map(str, words))
     check_writable(out / checkpoint.CARD_FILE)
     identity = {
         "world": world.name,
@@ -51,7 +66,7 @@ def run(
         return card
 
     trainer = Trainer(recipe, world, seed, _device(device))
-    model, tied, seconds = trainer.model, isinstance(trainer.model, TiedGPT), 0.0
+    model, tied, seconds = trainer.model, isinstance(trainer.model, TiedGPT), [0.0, 0.0]
     if start is not None:
         if (start.cfg, start.card["tied"]) != (model.cfg, tied):
             raise ValueError(f"cannot go on from {start.cfg}: this run needs {model.cfg}")
@@ -66,7 +81,6 @@ def run(
     elif (out / checkpoint.WEIGHTS_FILE).exists():
         raise ValueError(f"{out} already holds a {checkpoint.WEIGHTS_FILE}; choose another folder")
 
-    threads = torch.get_num_threads()
     seconds = _train(trainer, out / SNAPSHOT_FILE, identity, seconds)
 
     weights = model.export()
@@ -74,7 +88,7 @@ def run(
         weights = {name: weight.half().float() for name, weight in weights.items()}
         model.restore(weights)
     n_games = sum(recipe.batch_shape(step, world.n_ctx)[1] for step in range(recipe.steps))
-    training = {"games": n_games, "seconds": round(seconds), "threads": threads}
+    training = {"games": n_games, "seconds": round(seconds[0]), "cpu_seconds": round(seconds[1])}
     card = {
         **identity,
         "revision": 1 if start is None else start.card["revision"] + 1,
@@ -91,9 +105,10 @@ def run(
     return checkpoint.read_card(out)
 
 
-def _train(trainer: Trainer, snapshot: Path, identity: dict[str, Any], seconds: float) -> float:
-    """Run the remaining steps, and return the seconds spent on all of them, `seconds` included."""
-    began, due, recent = time.monotonic() - seconds, 0.0, None
+def _train(trainer: Trainer, snapshot: Path, identity: dict[str, Any], seconds: list[float]) -> list[float]:
+    """Run the remaining steps, and return `seconds` of wall and CPU time, with theirs added."""
+    wall, cpu = time.monotonic() - seconds[0], time.process_time() - seconds[1]
+    due, recent = 0.0, None
     steps = trainer.recipe.steps
     interval = 0.5 if os.isatty(2) else 5
     with tqdm(
@@ -104,11 +119,11 @@ def _train(trainer: Trainer, snapshot: Path, identity: dict[str, Any], seconds: 
             bar.set_postfix(loss=f"{recent:.4f}", refresh=False)
             bar.update()
             if (now := time.monotonic()) >= due or trainer.steps_done == steps:
-                header = {"run": identity, "seconds": now - began}
-                _SNAPSHOT.write_tensors(snapshot, trainer.state(), header)
+                seconds = [now - wall, time.process_time() - cpu]
+                _SNAPSHOT.write_tensors(snapshot, trainer.state(), {"run": identity, "seconds": seconds})
                 # However large the model, saving takes at most 1% of the time.
                 due = now + max(_SECONDS_BETWEEN_SNAPSHOTS, 100 * (time.monotonic() - now))
-    return time.monotonic() - began
+    return seconds
 
 
 def _device(name: str | None) -> torch.device:

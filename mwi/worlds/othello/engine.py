@@ -140,19 +140,17 @@ def replay(
 
 
 @njit(cache=True)
-def with_passes(rules: Rules, moves: Int[np.ndarray, " move"]) -> Int[np.ndarray, " ply"]:
-    """Insert the forced passes that a record leaves out. Legality is left to `replay`."""
-    plies = np.empty(2 * len(moves), dtype=np.int64)
-    me, you, n = rules.black, rules.white, 0
-    for move in moves:
+def ply_numbers(rules: Rules, moves: Int[np.ndarray, " move"]) -> Int[np.ndarray, " move"]:
+    """Each move's index once forced passes are put back in. Legality is left to `replay`."""
+    plies = np.empty(len(moves), dtype=np.int64)
+    me, you, ply = rules.black, rules.white, 0
+    for i, move in enumerate(moves):
         if move != PASS and not legal_squares(rules, me, you) and legal_squares(rules, you, me):
-            me, you = you, me
-            plies[n] = PASS
-            n += 1
+            me, you, ply = you, me, ply + 1
         me, you = play(rules, me, you, _NONE if move == PASS else _ONE << Bits(move))
-        plies[n] = move
-        n += 1
-    return plies[:n]
+        plies[i] = ply
+        ply += 1
+    return plies
 
 
 @njit(cache=True)

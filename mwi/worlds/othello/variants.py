@@ -35,13 +35,17 @@ class Variant:
         return tuple(f"{column}{row + 1}" for row in range(self.size) for column in columns)
 
     @cached_property
+    def move_index(self) -> dict[str, int]:
+        return {name: move for move, name in enumerate((*self.squares, "pass"))}
+
+    @cached_property
     def token_of_move(self) -> Int[np.ndarray, " move"]:
         moves = np.arange(self.size**2 + 1)
         return 1 + ((47 * moves + 13) % len(moves) if self.name == "iago" else moves)
 
     @cached_property
     def vocab(self) -> tuple[str, ...]:
-        names = (*self.squares, "pass")
+        names = list(self.move_index)
         return ("pad", *(names[move] for move in np.argsort(self.token_of_move)))
 
     @cached_property
@@ -81,9 +85,12 @@ class Variant:
         (me, you, legal), lengths = engine.replay(self.rules, self._bit_of_token[tokens])
         return Replay(self, me, you, legal, lengths)
 
-    def encode(self, moves: list[int]) -> Int[np.ndarray, " pos"]:
-        """The tokens of a recorded game, its unwritten passes included."""
-        return self._token_of_bit[engine.with_passes(self.rules, self._bit_of_move[moves])]
+    def encode(self, moves: list[int]) -> tuple[Int[np.ndarray, " pos"], Int[np.ndarray, " move"]]:
+        """A record's tokens, with the passes that it leaves out, and the position of each move."""
+        plies = engine.ply_numbers(self.rules, self._bit_of_move[moves])
+        tokens = np.full(plies.max(initial=-1) + 1, self.token_of_move[-1])
+        tokens[plies] = self.token_of_move[moves]
+        return tokens, plies
 
     def legal_after(self, boards: Int[np.ndarray, "n square"]) -> Bool[np.ndarray, "n vocab"]:
         """The tokens that "yours" may play on any boards, reachable or not."""

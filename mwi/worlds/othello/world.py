@@ -71,8 +71,8 @@ class Othello(World):
     def from_tokens(self, tokens: ArrayLike) -> Episodes:
         """Games from tokens, padded on the right with 0. An illegal move is an error."""
         array = token_array(tokens, len(self.vocab))
-        for game, fault in reading.faults(self._drawn(), array).items():
-            raise ValueError(f"game {game}, {fault}")
+        for game, ply, why in reading.faults(self._drawn(), array):
+            raise ValueError(f"game {game}, ply {ply + 1}: {why}")
         return Episodes(self, array, array != PAD)
 
     def read(self, path: str | os.PathLike[str], *, skip_invalid: bool = False) -> Episodes:

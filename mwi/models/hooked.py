@@ -1,0 +1,67 @@
+"""Checkpoints as HookedTransformers. No other module builds one."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from mwi.train.shelf import locate
+from mwi.train import checkpoint
+from mwi.train.config import EPS, Config
+from mwi.train.plain import PlainGPT
+from mwi.train.tied import TiedGPT
+from mwi.worlds.registry import world
+
+if TYPE_CHECKING:
+    from transformer_lens import HookedTransformer
+
+
+def load(model: str | os.PathLike[str], *, device: str = "cpu") -> HookedTransformer:
+    """A shipped model by name, or a checkpoint by path. Its card is `model.card`.
+
+    The weights are as trained: nothing is folded or centred.
+    """
+    stored = checkpoint.read(locate(model))
+    return hooked(stored.cfg, stored.weights, stored.card, device)
+
+
+def untrained(card: Mapping[str, Any], *, device: str = "cpu") -> HookedTransformer:
+    """A control: random weights of the same shape as the card's model, tied in the same way."""
+    cfg, rng = Config(**card["config"]), torch.Generator().manual_seed(card["seed"])
+    images = world(card["world"])._symmetries() if card["tied"] else None
+    if images is None:
+        return hooked(cfg, PlainGPT(cfg, rng).export(), card, device)
+    model = TiedGPT(cfg, torch.from_numpy(images), rng)
+    # Training starts these at zero. Left so, the control would see one token and be too easy to beat.
+    for weight in (*model.out.parameters(), *model.down.parameters()):
+        weight.data.normal_(std=weight.shape[-2] ** -0.5, generator=rng)
+    model.unembed.data.normal_(generator=rng)
+    return hooked(cfg, model.export(), card, device)
+
+
+def hooked(
+    cfg: Config, weights: Mapping[str, Tensor], card: Mapping[str, Any], device: str
+) -> HookedTransformer:
+    from transformer_lens import HookedTransformer, HookedTransformerConfig
+
+    config = HookedTransformerConfig(
+        **asdict(cfg),
+        d_head=cfg.d_head,
+        eps=EPS,
+        model_name=card["world"],
+        device=device,
+        init_weights=False,  # which would draw on the global generator
+        default_prepend_bos=False,
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "HookedTransformer is deprecated", DeprecationWarning)
+        model = HookedTransformer(config)
+    model.load_state_dict({**dict(model.named_buffers()), **weights})
+    model.card = dict(card)
+    return model.eval()

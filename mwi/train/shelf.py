@@ -1,0 +1,32 @@
+"""Where a model's name or path leads."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from mwi.train.checkpoint import CARD_FILE, WEIGHTS_FILE
+
+_PACKAGE = Path(__file__).parents[1]
+DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent / "data"
+"""Inside the package when installed, and beside it in a checkout."""
+
+
+def shipped() -> list[str]:
+    return sorted(card.parent.name for card in DATA.glob(f"*/{CARD_FILE}"))
+
+
+def locate(model: str | os.PathLike[str]) -> Path:
+    """A checkpoint's folder. A shipped name wins over a folder of that name; write `./name`."""
+    if isinstance(model, str) and model in shipped():
+        return DATA / model
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path
+    if not path.exists():
+        raise FileNotFoundError(
+            f"no model {str(model)!r}: give a checkpoint's folder, or one of {', '.join(shipped())}"
+        )
+    if path.name not in (CARD_FILE, WEIGHTS_FILE):
+        raise ValueError(f"{path} is no checkpoint: give the folder that holds {CARD_FILE}")
+    return path.parent
