@@ -42,7 +42,7 @@ class Evaluation:
         return stats.table(self._scores, self._scored[:, None], axes)
 
     def plot(self) -> Figure:
-        from mwi.viz.curves import curves
+        from mwi.viz.charts import curves
 
         shown = self.df[self.df["metric"].isin(["alpha", "top1_legal"])]
         return curves(shown, x="move", by="metric", y_title="mean over games")
@@ -84,7 +84,9 @@ def evaluate(model: Any, games: inputs.Games) -> Evaluation:
         legal = p > 0
         if "legal" in games.world.label_names:
             known = games[rows].target("legal")
-            legal &= torch.from_numpy((known.values != 0)[:, :n_pos])  # masked reads -1: not ruled out
+            legal &= torch.from_numpy(
+                (known.values != 0)[:, :n_pos]
+            )  # masked reads -1: not ruled out
         alpha, kl = alpha_and_kl(p, log_q)
         top1 = legal.gather(-1, log_q.argmax(-1, keepdim=True))[..., 0]
         scores[rows] = np.stack([alpha, top1, (log_q.exp() * legal).sum(-1), kl], axis=1)

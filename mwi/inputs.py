@@ -58,7 +58,9 @@ def batches(
     """Rows, and their tokens on the model's device. Long work shows a progress bar."""
     size = max(1, _BATCH_TOKENS // tokens.shape[1])
     device = next(model.parameters()).device
-    with tqdm(total=len(tokens), desc=task, unit="game", delay=2, mininterval=1, leave=False) as bar:
+    with tqdm(
+        total=len(tokens), desc=task, unit="game", delay=2, mininterval=1, leave=False
+    ) as bar:
         for start in range(0, len(tokens), size):
             rows = slice(start, start + size)
             yield rows, torch.tensor(tokens[rows], device=device)

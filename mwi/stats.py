@@ -44,3 +44,8 @@ def table(
     index = pd.MultiIndex.from_product(list(axes.values()), names=list(axes))
     cells = ratio(totals, counts).reshape(3, -1).T
     return pd.DataFrame(cells, index=index, columns=["value", "low", "high"]).reset_index()
+
+
+def stack(tables: Mapping[str, pd.DataFrame], column: str) -> pd.DataFrame:
+    """One table, with each row's key in a first `column`."""
+    return pd.concat(tables, names=[column]).reset_index(column).reset_index(drop=True)

@@ -4,30 +4,25 @@ from __future__ import annotations
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Float, Num
 from torch import Tensor
 
 
-def _with_ones(acts: Float[Tensor, "layer n d"]) -> Float[Tensor, "layer n d+1"]:
-    return F.pad(acts, (0, 1), value=1.0)  # the ones carry the bias
-
-
 class RidgeFitter:
-    """Least squares from running sums."""
-
     def __init__(self, n_layers: int, d: int, n_targets: int) -> None:
         # float64: residual streams have large means, and the solve subtracts them back out.
-        self.xx = torch.zeros(n_layers, d + 1, d + 1, dtype=torch.float64)
-        self.xy = torch.zeros(n_layers, d + 1, n_targets, dtype=torch.float64)
+        self._xx = torch.zeros(n_layers, d + 1, d + 1, dtype=torch.float64)
+        self._xy = torch.zeros(n_layers, d + 1, n_targets, dtype=torch.float64)
 
-    def update(self, acts: Float[Tensor, "layer n d"], targets: Float[Tensor, "n target"]) -> None:
-        x = _with_ones(acts).double()
-        self.xx.baddbmm_(x.mT, x)
-        self.xy += x.mT @ targets.double()
+    def update(self, acts: Float[Tensor, "layer n d"], targets: Num[Tensor, "n target"]) -> None:
+        x = F.pad(acts, (0, 1), value=1.0).double()  # the ones carry the bias
+        self._xx.baddbmm_(x.mT, x)
+        self._xy += x.mT @ targets.double()
 
-    def gram(self, l2: float) -> Float[Tensor, "layer d+1 d+1"]:
-        return self.xx + F.pad(self.xx.new_full((self.xx.shape[-1] - 1,), l2), (0, 1)).diag()
-
-    def solve(self, l2: float) -> Float[Tensor, "layer d+1 target"]:
-        """Minimise summed squared error plus `l2` times the squared weights. The bias is free."""
-        return torch.linalg.solve(self.gram(l2), self.xy).float()
+    def solve(
+        self, l2: float
+    ) -> tuple[Float[Tensor, "layer d target"], Float[Tensor, "layer target"]]:
+        """The weights and bias that minimise squared error plus `l2` times the squared weights."""
+        penalty = F.pad(self._xx.new_full((self._xx.shape[-1] - 1,), l2), (0, 1))
+        solution = torch.linalg.solve(self._xx + penalty.diag(), self._xy).float()
+        return solution[:, :-1], solution[:, -1]

@@ -143,7 +143,12 @@ def _mix(basis: Float32[np.ndarray, "8 8"], x: Vectors, i: int) -> None:
     for c in range(m):
         low = load(x, i, c), load(x, i, m + c), load(x, i, 2 * m + c), load(x, i, 3 * m + c)
         h = 4 * m + c
-        parts = low + (load(x, i, h), load(x, i, m + h), load(x, i, 2 * m + h), load(x, i, 3 * m + h))
+        parts = low + (
+            load(x, i, h),
+            load(x, i, m + h),
+            load(x, i, 2 * m + h),
+            load(x, i, 3 * m + h),
+        )
         for row in range(ORDER):
             total = splat(0)
             for column in range(ORDER):

@@ -26,7 +26,9 @@ class PlainGPT(nn.Module):
             self.register_parameter(name.replace(".", "/"), self.weights[name])
 
     def matrices(self) -> list[nn.Parameter]:
-        return [w for name, w in self.weights.items() if name.startswith("blocks") and ".W_" in name]
+        return [
+            w for name, w in self.weights.items() if name.startswith("blocks") and ".W_" in name
+        ]
 
     def _normalise(self, x: Float[Tensor, "game pos d"], name: str) -> Float[Tensor, "game pos d"]:
         if self.cfg.normalization_type == "RMSPre":
@@ -41,7 +43,9 @@ class PlainGPT(nn.Module):
         qkv = F.linear(x, weight, bias)
         q, k, v = rearrange(qkv, "b t (part h c) -> part b h t c", part=3, h=self.cfg.n_heads)
         z = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        return F.linear(z.transpose(1, 2).flatten(2), w[f"{name}.W_O"].flatten(0, 1).T, w[f"{name}.b_O"])
+        return F.linear(
+            z.transpose(1, 2).flatten(2), w[f"{name}.W_O"].flatten(0, 1).T, w[f"{name}.b_O"]
+        )
 
     def _mlp(self, x: Float[Tensor, "game pos d"], name: str) -> Float[Tensor, "game pos d"]:
         w = self.weights

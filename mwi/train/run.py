@@ -50,7 +50,17 @@ def train_model(
     world = registry.world(world) if isinstance(world, str) else world
     out = Path(out).expanduser()
     start = None if init is None else checkpoint.read(locate(init))
-    words = ["mwi", "train", world.name, "--preset", preset, "--steps", recipe.steps, "--seed", seed]
+    words = [
+        "mwi",
+        "train",
+        world.name,
+        "--preset",
+        preset,
+        "--steps",
+        recipe.steps,
+        "--seed",
+        seed,
+    ]
     words += ["--init", init] * (init is not None) + ["--half"] * half
     command = shlex.join(map(str, words))
     check_writable(out / checkpoint.CARD_FILE)
@@ -105,7 +115,9 @@ def train_model(
     return checkpoint.read_card(out)
 
 
-def _train(trainer: Trainer, snapshot: Path, identity: dict[str, Any], seconds: list[float]) -> list[float]:
+def _train(
+    trainer: Trainer, snapshot: Path, identity: dict[str, Any], seconds: list[float]
+) -> list[float]:
     """Run the remaining steps, and return `seconds` of wall and CPU time, with theirs added."""
     wall, cpu = time.monotonic() - seconds[0], time.process_time() - seconds[1]
     due, recent = 0.0, None
@@ -120,7 +132,9 @@ def _train(trainer: Trainer, snapshot: Path, identity: dict[str, Any], seconds: 
             bar.update()
             if (now := time.monotonic()) >= due or trainer.steps_done == steps:
                 seconds = [now - wall, time.process_time() - cpu]
-                _SNAPSHOT.write_tensors(snapshot, trainer.state(), {"run": identity, "seconds": seconds})
+                _SNAPSHOT.write_tensors(
+                    snapshot, trainer.state(), {"run": identity, "seconds": seconds}
+                )
                 # However large the model, saving takes at most 1% of the time.
                 due = now + max(_SECONDS_BETWEEN_SNAPSHOTS, 100 * (time.monotonic() - now))
     return seconds
@@ -132,7 +146,9 @@ def _device(name: str | None) -> torch.device:
         device = torch.device(name or accelerator or "cpu")
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"cannot train on device {name!r}: {str(error).splitlines()[0]}") from error
+        raise ValueError(
+            f"cannot train on device {name!r}: {str(error).splitlines()[0]}"
+        ) from error
     return device
 
 

@@ -60,7 +60,9 @@ def parse(text: str, place: str) -> Line:
     while at < len(text) and len(moves) <= MAX_PLIES:
         if not (part := _PART.match(text, at)):
             word = text[at : at + 12].split()[0]
-            return Line(place, tuple(moves), fault=f"cannot read {word!r} as a move", opens="unknown")
+            return Line(
+                place, tuple(moves), fault=f"cannot read {word!r} as a move", opens="unknown"
+            )
         if part["move"] or part["passed"]:
             moves.append(part["move"] or "pass")
         elif part["number"] and not moves:

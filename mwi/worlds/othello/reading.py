@@ -56,7 +56,9 @@ def read(
     return tokens, np.array(origins), tuple(skipped)
 
 
-def faults(variants: Sequence[Variant], tokens: Int[np.ndarray, "game pos"]) -> Iterator[tuple[int, int, str]]:
+def faults(
+    variants: Sequence[Variant], tokens: Int[np.ndarray, "game pos"]
+) -> Iterator[tuple[int, int, str]]:
     """Each game that no variant allows: its index, its number of legal plies, and what follows."""
     lengths = np.array([variant.replay(tokens).lengths for variant in variants])
     written = ((tokens != PAD) * np.arange(1, tokens.shape[1] + 1)).max(1)

@@ -117,8 +117,14 @@ class Othello(World):
 
     def _variant(self, name: str) -> Variant:
         if name.removesuffix(SMALL) not in self.variants:
-            raise ValueError(f"{self.name} has no variant {name!r}, only {', '.join(self.variants)}")
+            raise ValueError(
+                f"{self.name} has no variant {name!r}, only {', '.join(self.variants)}"
+            )
         return self._variants[self.variants.index(name.removesuffix(SMALL))]
+
+    def _variant_of(self, game: Episodes) -> Variant:
+        """The variant that made one game or, if its tokens cannot tell, the first that may have."""
+        return self._variants[self._candidates(game, self._replay(game), None)[:, 0, 0].argmax()]
 
     def _drawn(self) -> list[Variant]:
         return [v for v, chance in zip(self._variants, self.prior, strict=True) if chance > 0]
@@ -128,7 +134,9 @@ class Othello(World):
             raise ValueError(f"games of {games.world.name} do not fit the board of {self.name}")
         tokens = np.where(games.mask, games.tokens, PAD)
         replays = [variant.replay(tokens) for variant in self._variants]
-        longest = np.max([r.lengths for r in replays], axis=0, where=self.prior[:, None] > 0, initial=0)
+        longest = np.max(
+            [r.lengths for r in replays], axis=0, where=self.prior[:, None] > 0, initial=0
+        )
         if (longest < games.mask.sum(1)).any():
             self.from_tokens(tokens)  # raises, naming the game and the ply
         return replays

@@ -1,0 +1,3 @@
+from mwi.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,177 @@
+"""The `mwi` command: parse, call, print. Imports wait until they are needed, so help is instant."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import mwi
+from mwi.store import check_writable, write_bytes
+from mwi.train.checkpoint import read_card
+from mwi.train.recipe import PRESETS
+from mwi.train.shelf import locate, shipped
+
+_SAMPLED_GAMES = 500
+_MAX_REPORT_GAMES = 50_000
+
+Output = tuple[dict[str, Any], list[str]]
+"""What a command found, for `--json` and as lines of text."""
+
+
+def _list(args: argparse.Namespace) -> Output:
+    from mwi.worlds.registry import NAMES
+
+    cards = {name: read_card(locate(name)) for name in shipped()}
+    lines = [
+        f"Worlds: {', '.join(NAMES)}. Mix them with +; add -6x6 for the small board.",
+        "Models:",
+    ]
+    lines += [f"  {name:<14}{_describe(card)}" for name, card in cards.items()]
+    return {"worlds": NAMES, "models": cards}, lines
+
+
+def _train(args: argparse.Namespace) -> Output:
+    world = mwi.world(args.world)
+    out = args.out or Path("runs", f"{world.name}-{args.preset}".replace(":", "_"))
+    options = {
+        key: getattr(args, key) for key in ("preset", "steps", "seed", "init", "device", "half")
+    }
+    card = mwi.train_model(world, out, **options)
+    return {**card, "out": str(out)}, [_describe(card), f"Checkpoint: {out}"]
+
+
+def _report(args: argparse.Namespace) -> Output:
+    from mwi.worlds.base import TEST_SEED
+
+    world = mwi.world(read_card(locate(args.model))["world"])
+    check_writable(args.out)
+    if args.out.exists() and args.out.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--out {args.out} would replace a file that is not HTML")
+    if args.games:
+        games = world.read(args.games, skip_invalid=args.skip_invalid)
+        source = f"from {args.games.name}"
+    else:
+        games = world.sample(min(args.sample, _MAX_REPORT_GAMES + 1), TEST_SEED)
+        source = "of random play, held out from training"
+    if len(games) > _MAX_REPORT_GAMES:
+        raise ValueError(f"a report takes at most {_MAX_REPORT_GAMES:,} games")
+    if args.show > len(games):
+        raise ValueError(f"--show is {args.show}, and there are {len(games)} games")
+
+    from mwi.studies.report import measure
+    from mwi.studies.report_page import render
+
+    report = measure(args.model, games, source, args.show - 1)
+    write_bytes(args.out, render(report).encode(errors="replace"))
+    found, layer = report.summary(), report.best_layer
+    lines = [
+        f"{args.model} on {len(games):,} games {source}",
+        f"  top move legal     {found['top1_legal']:.2%}",
+        f"  alpha              {found['alpha']:.4f}",
+        f"  board at layer {layer}   {found['probe_accuracy'][layer]:.2%} of squares "
+        f"(untrained model: {found['probe_untrained_accuracy'][layer]:.2%})",
+    ]
+    if found["error_removed"] is not None:
+        lines.append(f"  edits remove       {found['error_removed']:.0%} of the error")
+    if found["games_past_context"]:
+        lines.append(
+            f"{found['games_past_context']} games outgrow the context and are scored as far as "
+            f"they fit; {found['positions_past_context']} predictions are left out."
+        )
+    if games.skipped:
+        lines.append(f"Skipped {len(games.skipped)} invalid; the first: {games.skipped[0]}")
+    return {**found, "out": str(args.out)}, [*lines, f"Report: {args.out}"]
+
+
+def _describe(card: dict[str, Any]) -> str:
+    return (
+        "{config[n_layers]} layers, width {config[d_model]}: alpha {metrics[alpha]:.3f}, "
+        "top move legal {metrics[top1_legal]:.2%}"
+    ).format_map(card)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
+    return int(text)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {' '.join(message.splitlines())}\n")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="mwi",
+        description="Interpretability on worlds whose hidden state is known exactly.",
+        epilog="example: mwi report classic",
+        allow_abbrev=False,  # a shortened flag would break when a new one shares its start
+    )
+    parser.add_argument("--version", action="version", version=f"mwi {mwi.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(run: Callable[..., Output], about: str, example: str) -> Callable[..., Any]:
+        name = run.__name__.lstrip("_")
+        epilog = f"example: mwi {name} {example}"
+        sub = commands.add_parser(
+            name, help=about, description=about, epilog=epilog, allow_abbrev=False
+        )
+        sub.add_argument("--json", action="store_true", help="print the result as JSON")
+        sub.set_defaults(run=run)
+        return sub.add_argument
+
+    command(_list, "list the worlds and the shipped models", "--json")
+
+    add = command(
+        _report, "read and edit a model's board, in an HTML report", "classic --games games.pgn"
+    )
+    add("model", help="a shipped model's name, or a checkpoint's folder")
+    add("--games", type=Path, metavar="FILE", help="transcripts, PGN, .wtb, CSV or token arrays")
+    add("--skip-invalid", action="store_true", help="count invalid games and go on")
+    add(
+        "--sample",
+        type=_count,
+        default=_SAMPLED_GAMES,
+        metavar="N",
+        help="how many random games, without --games (%(default)s)",
+    )
+    add("--show", type=_count, default=1, metavar="N", help="the game to draw move by move (1)")
+    add("--out", type=Path, default=Path("report.html"), metavar="FILE", help="(%(default)s)")
+
+    add = command(_train, "train a GPT on a world; run it again to resume", "classic --preset tiny")
+    add("world", help="such as classic, iago-6x6 or classic:0.9+nomidflip:0.1")
+    add(
+        "--preset",
+        choices=PRESETS,
+        default="laptop",
+        help="a minute, an hour or two (the default), or GPU days",
+    )
+    add("--steps", type=_count, metavar="N", help="in place of the preset's")
+    add("--seed", type=int, default=0, metavar="N", help="(%(default)s)")
+    add("--out", type=Path, metavar="DIR", help="(runs/WORLD-PRESET)")
+    add("--init", metavar="MODEL", help="go on from these weights, with another seed")
+    add("--device", help="such as cpu or cuda:1 (a GPU if there is one)")
+    add("--half", action="store_true", help="store the weights in half precision")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    try:
+        found, lines = args.run(args)
+    except OSError as error:
+        parser.error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (ValueError, FloatingPointError) as error:
+        parser.error(str(error))
+    except KeyboardInterrupt:
+        hint = "; the same command resumes" if args.run is _train else ""
+        print(f"mwi: stopped{hint}", file=sys.stderr)
+        return 130
+    print(json.dumps(found, indent=2) if args.json else "\n".join(lines))
+    return 0

@@ -1,0 +1,204 @@
+"""Does the model use the board that a probe reads? Edit it, and see whether the moves follow."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mwi import inputs, stats
+from mwi.hooks.interventions import STRENGTH, shifted, towards
+from mwi.hooks.probes import Probe
+from mwi.hooks.sites import Hookable
+from mwi.worlds.base import Episodes
+from mwi.worlds.othello.variants import CLASSES, EMPTY, MINE, YOURS
+from mwi.worlds.othello.world import Othello
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+KINDS = ("flip", "place", "remove")
+NEUTRAL = "same legal moves"
+ARMS = ("no edit", "random direction", "probe")
+_FIRST_POS = 4
+_TRIES_PER_CASE = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """One square changed on the board after position `pos` of a game."""
+
+    kind: str
+    game: int
+    pos: int
+    square: int
+    boards: Int[np.ndarray, "2 square"]
+    legal: Bool[np.ndarray, "2 vocab"]
+    """Like `boards`: before the edit, then after."""
+    variant: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EditScore:
+    """An edit's error: the wrong and the missing moves in the model's top k, where k are legal."""
+
+    _cases: list[Case]
+    _probs: Float[np.ndarray, "case arm vocab"]
+
+    @cached_property
+    def df(self) -> pd.DataFrame:
+        """For each kind of edit and each arm: mean `error`, and the share of it `removed`.
+
+        The kind "all" pools the edits that change the legal moves.
+        """
+        legal = np.array([case.legal[1] for case in self._cases])[:, None]
+        ranks = (-self._probs).argsort(-1, kind="stable").argsort(-1)
+        errors = ((ranks < legal.sum(-1, keepdims=True)) != legal).sum(-1)
+        kinds = np.array([case.kind for case in self._cases])
+        groups = {"all": kinds != NEUTRAL} | {kind: kinds == kind for kind in (*KINDS, NEUTRAL)}
+        member = np.stack(list(groups.values()), axis=1)[..., None]
+
+        _, game = np.unique([case.game for case in self._cases], return_inverse=True)
+        totals, counts = np.zeros((2, game.max() + 1, len(groups), len(ARMS)))
+        np.add.at(totals, game, member * errors[:, None])
+        np.add.at(counts, game, member)
+        axes, unedited = {"kind": list(groups), "arm": ARMS}, totals[..., :1]
+        error = stats.table(totals, counts, axes)
+        removed = stats.table(unedited - totals, unedited, axes)
+        error["cases"] = removed["cases"] = counts.sum(0).astype(int).ravel()
+        removed = removed[(removed["kind"] != NEUTRAL) & (removed["arm"] != ARMS[0])]
+        return stats.stack({"error": error, "removed": removed}, "metric")
+
+    @property
+    def error_removed(self) -> float:
+        """The share of the no-edit error that the probe's edit removes."""
+        rows = self.df.query("metric == 'removed' and kind == 'all' and arm == 'probe'")
+        return float(rows["value"].item())
+
+    def plot(self) -> Figure:
+        from mwi.viz.charts import bars
+
+        errors = self.df[self.df["metric"] == "error"]
+        return bars(errors, x="kind", by="arm", y_title="wrong or missing moves")
+
+    def __repr__(self) -> str:
+        return f"EditScore(error_removed={self.error_removed:.3f})"
+
+    def _repr_html_(self) -> str:
+        return self.df.to_html(index=False)
+
+
+class NoEditsError(ValueError):
+    """The games offer no edit that changes the legal moves."""
+
+
+@torch.no_grad()
+def score_edits(
+    model: Hookable,
+    probe: Probe,
+    games: inputs.Games,
+    *,
+    n: int = 300,
+    strength: float = STRENGTH,
+    seed: int = 0,
+) -> EditScore:
+    """Flip, place or remove a disc inside the model, and score it on the edited board's moves.
+
+    Draws about `n` edits that change the legal moves, and a third as many that do not. Each is run
+    with no edit, with `intervene`, and with a random direction as long as the edit at each layer.
+    """
+    games = inputs.as_episodes(model, games)
+    world = games.world
+    if not isinstance(world, Othello) or (probe.names, probe.features) != (CLASSES, world.squares):
+        raise ValueError(f"board edits need Othello games and their board's probe, not {probe}")
+    if n < 1:
+        raise ValueError(f"n is {n}; it must be 1 or more")
+    probe._check(model, expect_same=False)
+    tokens, _ = inputs.tokens_and_mask(model, games)
+    rng = np.random.default_rng(seed)
+    cases = _draw(world, games, tokens.shape[1], probe.counts.numpy() > 0, n, rng)
+
+    order = np.argsort([case.pos for case in cases])  # short prefixes then share short batches
+    probs = np.empty((len(cases), len(ARMS), len(world.vocab)), dtype=np.float32)
+    for rows, batch in inputs.batches(model, tokens[[cases[i].game for i in order]], "editing"):
+        chosen = [cases[i] for i in order[rows]]
+        probs[order[rows]] = _run_arms(model, probe, batch, chosen, strength, rng).cpu().numpy()
+    return EditScore(cases, probs)
+
+
+def _draw(
+    world: Othello,
+    games: Episodes,
+    n_pos: int,
+    seen: Bool[np.ndarray, "square class"],
+    n: int,
+    rng: np.random.Generator,
+) -> list[Case]:
+    """Uniform edits of uniform prefixes, among those that the probe has a direction for."""
+    room = dict.fromkeys((*KINDS, NEUTRAL), -(-n // len(KINDS)))
+    cases: list[Case] = []
+    for attempt in range(_TRIES_PER_CASE * (n + 10)):
+        if not any(room.values()):
+            break
+        kind, index = KINDS[attempt % len(KINDS)], int(rng.integers(len(games)))
+        game = games[index]
+        n_scored = min(n_pos, int(game.mask.sum()) - 1)
+        if n_scored <= _FIRST_POS or not (room[kind] or room[NEUTRAL]):
+            continue
+        pos = int(rng.integers(_FIRST_POS, n_scored))
+        variant = world._variant_of(game)
+        board = game.labels("board", variant=variant.name)[0, pos]
+        square = int(rng.choice(np.flatnonzero((board == EMPTY) == (kind == "place"))))
+        boards = np.stack([board, board])
+        flipped, placed = MINE + YOURS - board[square], rng.choice([MINE, YOURS])
+        boards[1, square] = {"flip": flipped, "place": placed, "remove": EMPTY}[kind]
+        legal = variant.legal_after(boards)
+        case = Case(kind, index, pos, square, boards, legal, variant.name)
+        if (legal[0] == legal[1]).all():
+            case = replace(case, kind=NEUTRAL)
+        if room[case.kind] and seen[square, boards[1, square]]:
+            room[case.kind] -= 1
+            cases.append(case)
+    if all(case.kind == NEUTRAL for case in cases):
+        raise NoEditsError(f"no board to edit: it takes a game of more than {_FIRST_POS + 1} moves")
+    return cases
+
+
+def _run_arms(
+    model: Hookable,
+    probe: Probe,
+    tokens: Int[Tensor, "case pos"],
+    cases: list[Case],
+    strength: float,
+    rng: np.random.Generator,
+) -> Float[Tensor, "case arm vocab"]:
+    pos = [case.pos for case in cases]
+    to = [int(case.boards[1, case.square]) for case in cases]
+    edit = towards(probe, [case.square for case in cases], to, strength)
+    # One direction for all layers, as a probe's rows are alike from layer to layer.
+    noise = torch.from_numpy(rng.standard_normal((len(cases), 1, model.cfg.d_model), np.float32))
+    lengths: dict[int, Tensor] = {}
+
+    def measured(acts: Tensor, layer: int) -> Tensor:
+        shift = edit(acts, layer)
+        lengths[layer] = shift.norm(dim=-1, keepdim=True)
+        return shift
+
+    def random(acts: Tensor, layer: int) -> Tensor:
+        return F.normalize(noise, dim=-1).to(acts) * lengths[layer]
+
+    def predict() -> Tensor:
+        return model(tokens[:, : max(pos) + 1])[range(len(cases)), pos].float().softmax(-1)
+
+    with shifted(model, probe.site, measured, pos):
+        edited = predict()
+    with shifted(model, probe.site, random, pos):
+        control = predict()
+    return torch.stack([predict(), control, edited], dim=1)

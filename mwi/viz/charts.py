@@ -1,0 +1,68 @@
+"""Tidy tables with the columns value, low and high, as charts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import cycle
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from mwi.viz import theme
+
+_CONTROL_WORDS = ("majority", "untrained", "random", "no edit")
+
+
+def _series(table: pd.DataFrame, by: str) -> Iterator[tuple[str, pd.DataFrame, str]]:
+    """Each group with its colour. Controls are grey."""
+    greys, colours = cycle(theme.CONTROLS), cycle(theme.SERIES)
+    for key, rows in table.groupby(by, sort=False):
+        is_control = any(word in str(key) for word in _CONTROL_WORDS)
+        yield str(key), rows, next(greys if is_control else colours)
+
+
+def curves(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
+    figure = go.Figure(layout=theme.LAYOUT)
+    for name, rows, colour in _series(table, by):
+        band = rows.dropna()
+        figure.add_scatter(
+            x=[*band[x], *band[x][::-1]],
+            y=[*band["low"], *band["high"][::-1]],
+            mode="none",
+            fill="toself",
+            fillcolor=colour,
+            opacity=0.2,
+            hoverinfo="skip",
+            legendgroup=name,
+            showlegend=False,
+        )
+        figure.add_scatter(
+            x=rows[x], y=rows["value"], name=name, legendgroup=name, line_color=colour
+        )
+    figure.update_xaxes(title=x, zeroline=False).update_yaxes(title=y_title, hoverformat=".4f")
+    return figure.update_layout(hovermode="x unified")
+
+
+def bars(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
+    figure = go.Figure(layout=theme.LAYOUT)
+    for name, rows, colour in _series(table, by):
+        spread = {"array": rows["high"] - rows["value"], "arrayminus": rows["value"] - rows["low"]}
+        error = {**spread, "thickness": 1, "color": theme.INK}
+        figure.add_bar(x=rows[x], y=rows["value"], name=name, marker_color=colour, error_y=error)
+    return figure.update_yaxes(title=y_title, hoverformat=".2f")
+
+
+def heatmap(table: pd.DataFrame, *, x: str, y: str, title: str) -> go.Figure:
+    grid = table.pivot(index=y, columns=x, values="value")
+    cells = go.Heatmap(
+        x=grid.columns,
+        y=grid.index,
+        z=grid.to_numpy(),
+        zmax=1,
+        zmin=min(0.9, table["value"].min()),
+        colorscale=[[0, theme.WHITE], [1, theme.MODEL]],
+        colorbar={"title": title, "tickformat": ".0%", "thickness": 12},
+        hovertemplate=f"{y} %{{y}}, {x} %{{x}}: %{{z:.1%}}<extra></extra>",
+    )
+    figure = go.Figure(cells, layout=theme.LAYOUT)
+    return figure.update_xaxes(title=x).update_yaxes(title=y, dtick=1, zeroline=False)
