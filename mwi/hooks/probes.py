@@ -31,7 +31,7 @@ _FORMAT = Format(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Probe:
-    """Scores `acts @ weight + bias` that approximate the one-hot class; the highest is the guess."""
+    """Scores `acts @ weight + bias` that approximate a one-hot class; the highest wins."""
 
     weight: Float[Tensor, "layer d *feature class"]
     bias: Float[Tensor, "layer *feature class"]

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from mwi.train.shelf import locate
 from mwi.train import checkpoint
 from mwi.train.config import EPS, Config
 from mwi.train.plain import PlainGPT
+from mwi.train.shelf import locate
 from mwi.train.tied import TiedGPT
 from mwi.worlds.registry import world
 
@@ -38,7 +38,7 @@ def untrained(card: Mapping[str, Any], *, device: str = "cpu") -> HookedTransfor
     if images is None:
         return hooked(cfg, PlainGPT(cfg, rng).export(), card, device)
     model = TiedGPT(cfg, torch.from_numpy(images), rng)
-    # Training starts these at zero. Left so, the control would see one token and be too easy to beat.
+    # Training starts these at zero. Left so, the control would see only its last token.
     for weight in (*model.out.parameters(), *model.down.parameters()):
         weight.data.normal_(std=weight.shape[-2] ** -0.5, generator=rng)
     model.unembed.data.normal_(generator=rng)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ def render(report: Report) -> str:
     templates.filters["figure"] = _figure
     return templates.get_template("report.html").render(
         report=report,
+        name=Path(report.name).resolve().name,
         probes=report.probes.set_index(["metric", "layer"]),
         edits=report.edits and report.edits.df.set_index(["metric", "kind", "arm"]).sort_index(),
         figures={name: _embed(name, figure) for name, figure in figures.items()},

@@ -141,14 +141,11 @@ def _mix(basis: Float32[np.ndarray, "8 8"], x: Vectors, i: int) -> None:
     """Multiply the eight components of each channel of row `i` by `basis`, in place."""
     m = x.shape[1] // ORDER
     for c in range(m):
-        low = load(x, i, c), load(x, i, m + c), load(x, i, 2 * m + c), load(x, i, 3 * m + c)
-        h = 4 * m + c
-        parts = low + (
-            load(x, i, h),
-            load(x, i, m + h),
-            load(x, i, 2 * m + h),
-            load(x, i, 3 * m + h),
-        )
+        x0, x1 = load(x, i, c), load(x, i, m + c)
+        x2, x3 = load(x, i, 2 * m + c), load(x, i, 3 * m + c)
+        x4, x5 = load(x, i, 4 * m + c), load(x, i, 5 * m + c)
+        x6, x7 = load(x, i, 6 * m + c), load(x, i, 7 * m + c)
+        parts = x0, x1, x2, x3, x4, x5, x6, x7
         for row in range(ORDER):
             total = splat(0)
             for column in range(ORDER):

@@ -69,7 +69,7 @@ class Trainer:
                 n_shards = min(len(tokens), math.ceil(tokens.numel() / size))
                 shards = tokens.tensor_split(n_shards), targets.tensor_split(n_shards)
 
-                # The shards are fixed and summed in order, so the number of threads changes nothing.
+                # The shards are fixed and summed in order, so the thread count changes nothing.
                 results = pool.map(self._loss_and_gradients, *shards)
                 total = next(results)
                 for result in results:

@@ -91,7 +91,7 @@ def slider(
     }
     return go.Figure(
         _traces(grid, shown, marked) + _coordinates(grid),
-        {**_layout(grid, bottom=90), "sliders": [control]},
+        {**_layout(grid, bottom=105), "sliders": [control]},
         [{"name": key, "data": _traces(grid, boards, marked)} for key, boards in frames.items()],
     )
 

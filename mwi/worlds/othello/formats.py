@@ -79,7 +79,8 @@ def _transcripts(text: str) -> list[Line]:
         elif not re.search(r"[^\W_]", row) and row.strip() != "--":
             gap = gap or "probably"
         elif line.moves or line.tokens or line.fault:
-            found.append(replace(line, opens=gap) if gap and not line.tokens else line)
+            opens = gap or ("hardly" if tags else line.opens)
+            found.append(line if line.tokens else replace(line, opens=opens))
             gap = None
     if any(line.moves for line in found):  # a lone number among moves is a year or a score
         return [line for line in found if len(line.tokens) not in (1, 2)]

@@ -31,7 +31,7 @@ class Line:
     tokens: tuple[float, ...] = ()
     fault: str | None = None
     """Why what follows the moves could not be read."""
-    opens: Literal["surely", "probably", "unknown"] = "surely"
+    opens: Literal["surely", "probably", "unknown", "hardly"] = "surely"
     """Whether the layout of the file says that a game starts here."""
 
 
@@ -68,7 +68,11 @@ def parse(text: str, place: str) -> Line:
         elif part["number"] and not moves:
             first_number = part["number"]
         at = part.end()
-    return Line(place, tuple(moves), opens="probably" if first_number == "1" else "unknown")
+    if first_number == "1":
+        return Line(place, tuple(moves), opens="probably")
+    return Line(
+        place, tuple(moves), opens="hardly" if first_number and len(moves) < 3 else "unknown"
+    )
 
 
 def _is_label(head: str, rest: str) -> bool:

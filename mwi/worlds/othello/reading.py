@@ -63,7 +63,7 @@ def faults(
     lengths = np.array([variant.replay(tokens).lengths for variant in variants])
     written = ((tokens != PAD) * np.arange(1, tokens.shape[1] + 1)).max(1)
     for game in np.flatnonzero(lengths.max(0) < np.maximum(written, 1)).tolist():
-        variant, ply = variants[lengths[:, game].argmax()], int(lengths[:, game].max())
+        variant, ply = variants[int(lengths[:, game].argmax())], int(lengths[:, game].max())
         if (token := tokens[game, ply]) == PAD:
             yield game, ply, "padding before the last move" if written[game] else "no moves"
         else:
@@ -148,7 +148,7 @@ def _records(lines: list[Line], variants: Sequence[Variant]) -> Iterator[list[Li
     def opens_a_game(line: Line, moves: tuple[str, ...]) -> bool:
         if line.opens == "surely" or line.tokens:
             return line.opens == "surely"
-        if line.opens == "probably" or votes <= 0:
+        if line.opens == "probably" or (line.opens == "unknown" and votes <= 0):
             return legal(line.moves) or not legal(moves + line.moves)
         if not line.moves or not legal(line.moves) or legal(moves + line.moves):
             return False

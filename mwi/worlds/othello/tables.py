@@ -80,7 +80,7 @@ def _lines(rows: list[tuple[int, list[str]]], columns: list[int], header: list[s
         if len(columns) > 1 or len(line.moves) + len(line.tokens) != 1:
             line = replace(line, opens="surely")
         elif game is not None:
-            line = replace(line, opens="unknown" if game == previous else "surely")
+            line = replace(line, opens="hardly" if game == previous else "surely")
         lines.append(line)
         previous = game
     return lines

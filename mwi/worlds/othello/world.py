@@ -171,7 +171,7 @@ def _agreed(
     candidates: Bool[np.ndarray, "variant game pos"],
 ) -> tuple[Int[np.ndarray, "game pos *feature"], Bool[np.ndarray, "game pos"]]:
     """Each position's label where its candidate variants agree, else -1; and that mask."""
-    values, mask = labels[0].copy(), candidates.any(0)
+    values, mask = labels[0].copy(), candidates.sum(0) > 0
     for label, candidate in zip(labels[1:], candidates[1:], strict=True):
         values[candidate] = label[candidate]
     for label, candidate in zip(labels[:-1], candidates[:-1], strict=True):

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/.mwi
+	$(BIN)/mwi report classic --out report.html
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.dev
+	$(BIN)/python -m tests.benchmarks.sampling
+	$(BIN)/python -m tests.benchmarks.training_step
+	$(BIN)/python -m tests.benchmarks.time_to_alpha
+
+# On Linux, PyPI's torch brings gigabytes of CUDA. With no NVIDIA GPU, take the CPU build: from
+# pip's configured sources if they have the tested one, and otherwise from PyTorch's own index.
+$(VENV)/.torch:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "mwi needs Python 3.11 or newer: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+		$(PIP) 'torch==2.13.0+cpu' 2>/dev/null || \
+		$(PIP) torch --index-url https://download.pytorch.org/whl/cpu; \
+	fi
+	touch $@
+
+$(VENV)/.mwi: $(VENV)/.torch pyproject.toml
+	$(PIP) -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.torch pyproject.toml
+	$(PIP) -e '.[dev]'
+	touch $@ $(VENV)/.mwi

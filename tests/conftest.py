@@ -1,0 +1,41 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import mwi
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="session")
+def golden():
+    folder = ROOT.parent / "shared" / "golden"
+    if not folder.is_dir():
+        pytest.skip("the reference games in ../shared/golden are not part of the repository")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model():
+    return mwi.load("classic-6x6")
+
+
+@pytest.fixture(scope="session")
+def probe():
+    return mwi.load_probe("classic-6x6", "board")
+
+
+@pytest.fixture(scope="session")
+def games():
+    return mwi.world("classic-6x6").sample(24, seed=0)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A copy of a very small 6x6 checkpoint and its probe, in version 1 of the formats."""
+    return Path(shutil.copytree(ROOT / "tests/fixtures/v1/model", tmp_path / "model"))

@@ -1,0 +1,109 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import Ridge
+
+import mwi
+from mwi import inputs
+
+
+@pytest.mark.parametrize(("batch_tokens", "site"), [(1, "resid_post"), (230, "mlp_out")])
+def test_streamed_fit_equals_sklearn_on_the_unmasked_rows(
+    stored, games, monkeypatch, batch_tokens, site
+):
+    monkeypatch.setattr(inputs, "_BATCH_TOKENS", batch_tokens)
+    model, board = mwi.load(stored), games.target("board")
+    mask = np.random.default_rng(0).random(board.mask.shape) < 0.7
+    values = np.where(mask[..., None], board.values, 99)  # one leaked position would be no class
+    target = mwi.Target(values, mask, "classes", board.names)
+    probe = mwi.train_probe(model, games.tensor(), target, site=site, l2=3.0)
+
+    _, cache = model.run_with_cache(games.tensor())
+    one_hot = np.eye(3)[board.values[mask]].reshape(-1, 108)
+    for layer in range(2):
+        fit = Ridge(alpha=3.0).fit(cache[site, layer][mask].double(), one_hot)
+        np.testing.assert_allclose(probe.weight[layer].flatten(1).T, fit.coef_, atol=1e-4)
+        np.testing.assert_allclose(probe.bias[layer].flatten(), fit.intercept_, atol=1e-4)
+
+
+def test_all_layers_take_one_forward_pass(stored, games):
+    model, seen = mwi.load(stored), []
+    model.add_hook("hook_embed", lambda acts, hook: seen.append(len(acts)))
+    mwi.train_probe(model, games, "board")
+    assert sum(seen) == len(games)
+    assert [name for name, point in model.hook_dict.items() if point.fwd_hooks] == ["hook_embed"]
+
+
+def test_scores_equal_counting_the_predictions(model, probe, games):
+    tokens = games.tokens.copy()
+    tokens[::2, 11:] = 0
+    ragged = games.world.from_tokens(tokens)
+    guesses, truth = probe.predict(model, ragged), ragged.labels("board")
+    assert guesses.shape == (8, 24, 32, 36)
+    assert (guesses[:, ~ragged.mask] == -1).all()
+
+    right, known = (guesses == truth)[:, ragged.mask], truth[ragged.mask]
+    score = probe.score(model, ragged)
+    table = score.df.pivot(index="layer", columns="metric", values="value")
+    np.testing.assert_allclose(score.accuracy, right.mean((1, 2)))
+    np.testing.assert_allclose(table["all_correct"], right.all(2).mean(1))
+    np.testing.assert_allclose(table["majority"], (known == probe.counts.argmax(1).numpy()).mean())
+    np.testing.assert_allclose(score.among(["mine", "yours"])["value"], right[:, known > 0].mean(1))
+    late = score.by_move().query("move == 20")["value"]
+    np.testing.assert_allclose(late, (guesses == truth)[:, 1::2, 19].mean((1, 2)))
+
+
+def test_a_label_with_one_class_a_position(model, games):
+    parity = np.broadcast_to(np.arange(32) % 2, games.mask.shape)
+    target = mwi.Target(parity, games.mask, "classes", ("black", "white"))
+    probe = mwi.train_probe(model, games, target)
+    assert probe.predict(model, games.tokens[0]).shape == (8, 1, 32)
+    assert probe.score(model, games.world.sample(24, seed=1), target).accuracy[0] > 0.99
+
+
+def test_a_saved_probe_comes_back_whole(stored, tmp_path):
+    model, games = mwi.load(stored), mwi.world("classic+nomidflip-6x6").sample(20)
+    probe = mwi.train_probe(model, games, "board", variant="nomidflip", site="resid_mid")
+    probe.save(stored / "board.nomidflip.probe.safetensors")
+    again = mwi.load_probe(stored, "board", variant="nomidflip")
+    for key, value in vars(probe).items():
+        np.testing.assert_array_equal(getattr(again, key), value)
+    probe.save(tmp_path / "mine.safetensors", half=True)
+    half = mwi.load_probe(tmp_path / "mine.safetensors")
+    assert half.score(model, games).accuracy == pytest.approx(
+        probe.score(model, games).accuracy, abs=1e-3
+    )
+
+
+def test_a_probe_knows_its_model(model, probe, games, stored):
+    with pytest.raises(ValueError, match="8 layers of width 256, and the model has 2 of width 64"):
+        probe.predict(mwi.load(stored), games)
+    other = mwi.load("classic-6x6")
+    other.W_U.data += 1
+    with pytest.warns(UserWarning, match="other weights"):
+        probe.predict(other, games[0])
+    probe.save(stored / "copy")
+    shutil.copy(stored / "copy", stored / "board.probe.safetensors")
+    with pytest.raises(ValueError, match="fitted on other weights"):
+        mwi.load_probe(stored, "board")
+
+
+def test_bad_input_is_named(stored, games):
+    model, board = mwi.load(stored), games.target("board")
+    masked = mwi.Target(board.values, ~board.mask, "classes", board.names)
+    for label, options, message in [
+        ("board", {"site": "resid_pots"}, "nearest are resid_post"),
+        ("board", {"kind": "forest"}, "unknown kind"),
+        ("board", {"l2": 0}, "positive"),
+        ("posterior", {}, "holds distributions"),
+        (games[:3].target("board"), {}, r"covers \(3, 32\)"),
+        (mwi.Target(board.values + 1, board.mask, "classes", board.names), {}, "3 is no class"),
+        (masked, {}, "nothing to fit"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            mwi.train_probe(model, games, label, **options)
+    model.W_E.data.fill_(torch.nan)
+    with pytest.raises(ValueError, match="NaN"):
+        mwi.train_probe(model, games, "board")

@@ -1,0 +1,126 @@
+import json
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from transformer_lens import HookedTransformer
+
+import mwi
+from mwi import store
+from mwi.models.hooked import untrained
+from mwi.train import checkpoint
+from mwi.train.recipe import Recipe
+from mwi.train.shelf import DATA, shipped
+from mwi.train.trainer import build
+
+
+@pytest.mark.parametrize(
+    ("name", "alpha", "board", "removed"),
+    [("classic", 0.97, 0.965, 0.7), ("classic-6x6", 0.98, 0.98, 0.8)],
+)
+def test_shipped_models_meet_their_targets_on_fresh_games(name, alpha, board, removed):
+    model, probe = mwi.load(name), mwi.load_probe(name, "board")
+    games = mwi.world(name).sample(300, seed=0)
+    scores = mwi.evaluate(model, games)
+    assert scores.top1_legal >= 0.995
+    assert scores.alpha >= alpha
+    assert scores.alpha == pytest.approx(model.card["metrics"]["alpha"], abs=0.003)
+    assert max(probe.score(model, games).accuracy) >= board
+    assert mwi.score_edits(model, probe, games).error_removed >= removed
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_a_shipped_model_is_a_hooked_transformer_with_the_trainers_logits(name):
+    state = torch.get_rng_state()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model = mwi.load(name)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert type(model) is HookedTransformer
+    assert (model.cfg.n_layers, model.cfg.n_heads) == (8, 8)
+
+    world = mwi.world(model.card["world"])
+    trainers = build(Recipe(**model.card["recipe"]), world, seed=0)
+    trainers.restore(checkpoint.read(DATA / name).weights)
+    tokens = world.sample(8).tensor()
+    torch.testing.assert_close(model(tokens), trainers(tokens), atol=1e-4, rtol=0)
+
+
+def test_shipped_data_is_half_precision_and_within_its_budget():
+    assert sum(path.stat().st_size for path in DATA.rglob("*")) < 55e6
+    for name in shipped():
+        with safe_open(DATA / name / "model.safetensors", "pt") as file:
+            assert {file.get_tensor(key).dtype for key in file.keys()} == {torch.float16}  # noqa: SIM118
+
+
+def test_the_untrained_control_mixes_positions_and_knows_nothing(model, games):
+    control, tokens = untrained(model.card), games.tensor()
+    assert mwi.evaluate(control, games).alpha < 0.05
+    changed = tokens.clone()
+    changed[:, 0] = 1
+    assert not torch.allclose(control(tokens)[:, -1], control(changed)[:, -1], atol=1e-4)
+
+
+def test_version_1_files_open_whole(stored, request):
+    expected = np.load(request.config.rootpath / "tests/fixtures/v1/expected.npz")
+    model, probe = mwi.load(stored / "model.safetensors"), mwi.load_probe(stored, "board")
+    logits = model(torch.from_numpy(expected["tokens"])).detach()
+    np.testing.assert_allclose(logits, expected["logits"], atol=1e-4)
+    assert (probe.predict(model, expected["tokens"]) == expected["boards"]).mean() > 0.999
+    assert model.card == json.loads((stored / "card.json").read_text())
+
+
+def edit_card(folder, **changes):
+    card = json.loads((folder / "card.json").read_text())
+    (folder / "card.json").write_text(json.dumps(card | changes))
+
+
+def edit_weights(folder, change):
+    path = folder / "model.safetensors"
+    path.write_bytes(change(path.read_bytes()))
+
+
+def other_config(folder, **changes):
+    edit_card(folder, config=checkpoint.read_card(folder)["config"] | changes)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: edit_card(f, format_version=2), "card.json has format version 2.*upgrade mwi"),
+        (lambda f: edit_card(f, format="other"), "card.json is not an mwi-model-card"),
+        (lambda f: edit_card(f, world=None), "card.json is damaged: 'world'"),
+        (lambda f: edit_card(f, fingerprint="0"), "not the model that card.json describes"),
+        (lambda f: other_config(f, n_layers=10**9), "does not fit the weights"),
+        (lambda f: other_config(f, n_heads=0), "bad config"),
+        (lambda f: (f / "card.json").write_text('{"format": "mwi-'), "not valid JSON"),
+        (lambda f: (f / "card.json").unlink(), "card.json is missing"),
+        (lambda f: (f / "model.safetensors").unlink(), "model.safetensors is missing"),
+        (lambda f: edit_weights(f, lambda data: data[:-100]), "model.safetensors is damaged"),
+        (lambda f: edit_weights(f, lambda data: b""), "model.safetensors is damaged"),
+        (lambda f: edit_weights(f, lambda d: d[:-1] + bytes([d[-1] ^ 1])), "checksum"),
+        (lambda f: edit_weights(f, lambda d: d.replace(b'ion\\": 1', b'ion\\": 7')), "version 7"),
+    ],
+)
+def test_a_damaged_or_newer_checkpoint_is_explained(stored, damage, message):
+    damage(stored)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        mwi.load(stored)
+
+
+def test_an_unknown_name_lists_the_shipped_ones():
+    with pytest.raises(FileNotFoundError, match="classic, classic-6x6"):
+        mwi.load("clasic")
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError("no space left")
+
+    store.write_bytes(tmp_path / "file", b"old")
+    monkeypatch.setattr(store.os, "fsync", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        store.write_bytes(tmp_path / "file", b"new")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
