@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mwi.evaluation import evaluate as evaluate
     from mwi.hooks.interventions import intervene as intervene
-    from mwi.hooks.probes import Probe as Probe
     from mwi.hooks.probes import load_probe as load_probe
     from mwi.hooks.probes import train_probe as train_probe
     from mwi.models.hooked import load as load
@@ -25,7 +24,6 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "Episodes": "worlds.base",
-    "Probe": "hooks.probes",
     "Target": "worlds.base",
     "World": "worlds.base",
     "evaluate": "evaluation",

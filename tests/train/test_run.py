@@ -133,7 +133,7 @@ def spy(method, calls):
 
 def test_divergence_stops_the_run():
     with pytest.raises(FloatingPointError, match="diverged"):
-        trained(30, adam_rate=1e30)
+        trained(30, adam_rate=float("inf"))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

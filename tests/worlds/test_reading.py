@@ -112,6 +112,7 @@ FILES = {
     "tokens.npy": saved(np.save, PADDED.astype(np.int32)),
     "tokens.npz": saved(np.savez_compressed, tokens=PADDED, other=[1]),
     "tokens.json": json.dumps(TOKENS),
+    "quoted-tokens.json": json.dumps(PADDED.astype(str).tolist()),
     "moves.json": json.dumps({"games": PLAIN.split()}),
     "moves.jsonl": each(lambda game: json.dumps({"moves": game}), games=GAMES),
 }

@@ -47,7 +47,7 @@ def is_prose(text: str) -> bool:
 
 def parse(text: str, place: str) -> Line:
     """Read a line as tokens if it holds only numbers, else as moves, up to anything unreadable."""
-    words = re.sub(r"[,;|\[\]()]", " ", text).split(maxsplit=MAX_PLIES + 1)[: MAX_PLIES + 1]
+    words = re.sub(r"""[,;|\[\]()"']""", " ", text).split(maxsplit=MAX_PLIES + 1)[: MAX_PLIES + 1]
     try:
         return Line(place, tokens=tuple(map(float, words)))
     except ValueError:
