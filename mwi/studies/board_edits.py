@@ -155,7 +155,10 @@ def _draw(
         pos = int(rng.integers(_FIRST_POS, n_scored))
         variant = world._variant_of(game)
         board = game.labels("board", variant=variant.name)[0, pos]
-        square = int(rng.choice(np.flatnonzero((board == EMPTY) == (kind == "place"))))
+        eligible = np.flatnonzero((board == EMPTY) == (kind == "place"))
+        if not eligible.size:  # a full board, before the passes that end a game
+            continue
+        square = int(rng.choice(eligible))
         boards = np.stack([board, board])
         flipped, placed = MINE + YOURS - board[square], rng.choice([MINE, YOURS])
         boards[1, square] = {"flip": flipped, "place": placed, "remove": EMPTY}[kind]

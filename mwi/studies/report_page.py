@@ -78,10 +78,8 @@ def _game(report: Report, world: Othello) -> Figure:
         move, discs = variant.vocab[game.tokens[0, pos]], _discs(truth[pos], pos)
         mover, other = ("White", "Black") if pos % 2 else ("Black", "White")
         outlook = f"{other} next: {probs[legal[pos]].sum():.1%} on legal"
-        if legal[pos, passing] or probs[passing] > 0.01:
-            outlook = (
-                f"{other} {'must' if legal[pos, passing] else 'cannot'} pass: {probs[passing]:.0%}"
-            )
+        if legal[pos, passing]:
+            outlook = f"{other} must pass: {probs[passing]:.0%} on it"
         panels = [
             Board(f"<b>True board</b>: {mover} {move}", discs, marked=variant.move_index[move]),
             Board(f"<b>{outlook}</b>", discs, probs[squares], legal[pos, squares]),
@@ -96,19 +94,12 @@ def _game(report: Report, world: Othello) -> Figure:
 
 def _examples(edits: EditScore, world: Othello) -> Iterator[Board]:
     """The first edit drawn of each kind, however it went."""
-    for kind in KINDS:
-        for case, probs in zip(edits._cases, edits._probs, strict=True):
-            if case.kind != kind:
-                continue
-            squares = world._variant(case.variant).token_of_move[:-1]
-            titles = (
-                f"Move {case.pos + 1}, as played",
-                f"<b>{kind} {world.squares[case.square]}</b>",
-            )
-            for title, board, p, legal in zip(
-                titles, case.boards, probs[[0, -1]], case.legal, strict=True
-            ):
-                yield Board(
-                    title, _discs(board, case.pos), p[squares], legal[squares], marked=case.square
-                )
-            break
+    kinds = [case.kind for case in edits._cases]
+    for first in (kinds.index(kind) for kind in KINDS if kind in kinds):
+        case, probs = edits._cases[first], edits._probs[first, [0, -1]]
+        *squares, passing = world._variant(case.variant).token_of_move
+        titles = f"After move {case.pos + 1}", f"<b>{case.kind} {world.squares[case.square]}</b>"
+        for title, board, legal, p in zip(titles, case.boards, case.legal, probs, strict=True):
+            title += " (pass)" if legal[passing] else ""
+            discs = _discs(board, case.pos)
+            yield Board(title, discs, p[squares], legal[squares], marked=case.square)

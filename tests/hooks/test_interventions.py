@@ -23,8 +23,8 @@ def test_the_change_is_the_least_that_makes_the_scores_one_hot(model, probe, gam
     square = probe.features.index("b3")
     contrasts = probe.weight[3, :, square].double().diff()
     gap = torch.tensor([0.0, 1.0]) - before @ contrasts - probe.bias[3, square].diff()
-    least = np.linalg.lstsq(contrasts.T, gap, rcond=None)[0]
-    np.testing.assert_allclose(after - before, least, atol=1e-3 * np.abs(least).max())
+    least = np.linalg.lstsq(contrasts.T.numpy(), gap.numpy(), rcond=None)[0]
+    np.testing.assert_allclose((after - before).numpy(), least, atol=1e-3 * np.abs(least).max())
 
 
 def test_each_game_can_have_its_own_edit_and_earlier_positions_stay(model, probe, games):
