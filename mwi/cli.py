@@ -173,5 +173,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         hint = "; the same command resumes" if args.run is _train else ""
         print(f"mwi: stopped{hint}", file=sys.stderr)
         return 130
-    print(json.dumps(found, indent=2) if args.json else "\n".join(lines))
+    text = json.dumps(found, indent=2) if args.json else "\n".join(lines)
+    encoding = sys.stdout.encoding or "utf-8"  # which may lack the letters of a file's name
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     return 0

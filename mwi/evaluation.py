@@ -13,6 +13,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mwi import inputs, stats
+from mwi.worlds import registry
+from mwi.worlds.base import World
+from mwi.worlds.othello.world import Othello
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -62,6 +65,16 @@ def alpha_and_kl(
     return 1 - kl / (negative_entropy + np.log(p.shape[-1])), kl
 
 
+def _truth(model: Any, world: World) -> World:
+    """A mixture's model is not told that the games come from just some of its variants."""
+    name = getattr(model, "card", {}).get("world", "")
+    if "+" in name and isinstance(world, Othello):
+        trained_on = registry.world(name)
+        if set(world.variants) < set(trained_on.variants):
+            return trained_on
+    return world
+
+
 @torch.no_grad()
 def evaluate(model: Any, games: inputs.Games) -> Evaluation:
     """Score next-token predictions: alpha, how often the top token is legal, legal mass and KL.
@@ -76,17 +89,15 @@ def evaluate(model: Any, games: inputs.Games) -> Evaluation:
     if not scored.any():
         raise ValueError("nothing to score: every game has just one move")
 
-    n_pos = scored.shape[1]
+    n_pos, truth = scored.shape[1], _truth(model, games.world)
     scores = np.zeros((len(games), len(METRICS), n_pos), dtype=np.float32)
     for rows, batch in inputs.batches(model, tokens[:, :n_pos], "scoring"):
         log_q = model(batch).cpu().double().log_softmax(-1)
-        p = torch.from_numpy(games.world.next_token_probs(games[rows])[:, :n_pos])
+        p = torch.from_numpy(truth.next_token_probs(games[rows])[:, :n_pos])
         legal = p > 0
         if "legal" in games.world.label_names:
-            known = games[rows].target("legal")
-            legal &= torch.from_numpy(
-                (known.values != 0)[:, :n_pos]
-            )  # masked reads -1: not ruled out
+            ruled_out = games[rows].labels("legal")[:, :n_pos] == 0  # where unknown, it reads -1
+            legal &= torch.from_numpy(~ruled_out)
         alpha, kl = alpha_and_kl(p, log_q)
         top1 = legal.gather(-1, log_q.argmax(-1, keepdim=True))[..., 0]
         scores[rows] = np.stack([alpha, top1, (log_q.exp() * legal).sum(-1), kl], axis=1)

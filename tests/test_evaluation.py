@@ -40,6 +40,16 @@ def test_scores_equal_a_loop_over_the_oracle(model, prior):
     assert found.df.query("metric == 'alpha'")["value"].mean() == pytest.approx(found.alpha)
 
 
+def test_a_mixtures_model_is_scored_against_the_mixture_on_one_variants_games(stored, games):
+    model = mwi.load(stored)
+    pure = mwi.evaluate(model, games)
+    model.card["world"] = "classic+delflank-6x6"
+    mixed = mwi.evaluate(model, games)
+    as_mixture = mwi.evaluate(model, mwi.world(model.card["world"]).from_tokens(games.tokens))
+    assert mixed.alpha == as_mixture.alpha != pure.alpha
+    assert mixed.top1_legal == pure.top1_legal
+
+
 def test_padding_and_what_outgrows_the_context_do_not_count(model):
     moves = oracle.random_game(random.Random(0), size=6)
     game = oracle.Game(size=6)

@@ -65,9 +65,7 @@ def towards(probe: Probe, feature: Choice | None, to: Choice, strength: float) -
     features, classes = torch.broadcast_tensors(features, classes)
     for f, c in zip(features.tolist(), classes.tolist(), strict=True):
         if not counts[f, c]:
-            raise ValueError(
-                f"the probe never saw {names[f]} {probe.names[c]}, so has no direction"
-            )
+            raise ValueError(f"no direction: the probe never saw {names[f]} {probe.names[c]}")
 
     # Only differences between the scores of classes that occur mean anything: centre on those.
     seen = (counts[features] > 0).double()
@@ -102,9 +100,8 @@ def shifted(
         # A new tensor: a cache taken by an outer block may still point at `acts`.
         return acts.index_put(where, acts[where] + shift(acts[where], layer))
 
-    with model.hooks(
-        fwd_hooks=[(names[layer], partial(edit, layer=layer)) for layer in set(chosen)]
-    ):
+    hooks = [(names[layer], partial(edit, layer=layer)) for layer in set(chosen)]
+    with model.hooks(fwd_hooks=hooks):
         yield
 
 
@@ -112,13 +109,9 @@ def _positions(pos: Positions, n_games: int, n_pos: int) -> Int[Tensor, "#game c
     if isinstance(pos, slice):
         index = torch.arange(n_pos)[None, pos]
     else:
-        index = torch.as_tensor(pos).reshape(-1, 1)
+        index = torch.as_tensor(pos, device="cpu").reshape(-1, 1)
         _require_one_each(len(index), n_games, "positions")
-    if (
-        not index.numel()
-        or index.is_floating_point()
-        or ((index < -n_pos) | (index >= n_pos)).any()
-    ):
+    if not index.numel() or not torch.isin(index, torch.arange(-n_pos, n_pos)).all():
         raise ValueError(f"pos is {pos}, and the input has positions 0 to {n_pos - 1}")
     return index.long()
 

@@ -45,6 +45,7 @@ class Trainer:
             raise ValueError(f"the seed is {seed!r}; use a whole number from 0 to {MAX_SEED}")
         self.recipe, self.world, self.seed, self.device = recipe, world, seed, device
         self.model = build(recipe, world, seed).to(device)
+        self.tied = isinstance(self.model, TiedGPT)
         self.steps_done = 0
 
         matrices = self.model.matrices()

@@ -21,7 +21,7 @@ QUICK = {"preset": "tiny", "device": "cpu"}
 
 @pytest.fixture(autouse=True)
 def few_test_games(monkeypatch):
-    monkeypatch.setattr(run, "_TEST_GAMES", 40)
+    monkeypatch.setattr("mwi.train.card._TEST_GAMES", 40)
 
 
 def trained(steps, name="classic-6x6", seed=0, device=CPU, **changes):

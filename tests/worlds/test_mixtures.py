@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -33,6 +35,20 @@ def test_values_measured_with_the_metaothello_engine():
 
     game = prefix(mwi.world("classic+nomidflip"), "d3 c3 b3 d2 d1 b2")
     np.testing.assert_allclose(game.labels("posterior")[0, -2:, 0], [1 / 2, 2 / 3])
+
+
+def test_a_game_too_long_for_its_likelihood_to_be_a_float():
+    rng, game, tokens = random.Random(0), oracle.Game("delflank"), []
+    for _ in range(3000):  # prefer captures, which keep the board from filling
+        legal = game.legal()
+        captures = [m for m in legal if m != "pass" and any(game.runs(oracle.square(m)))]
+        move = rng.choice(captures if captures and len(game.discs) > 30 else legal)
+        tokens.append(game.token(move))
+        game.play(move)
+    world = mwi.world("classic+delflank")
+    games = world.from_tokens(tokens)
+    assert np.prod(1 / games.labels("legal")[0].sum(1)) == 0
+    np.testing.assert_allclose(world.next_token_probs(games).sum(-1), 1)
 
 
 def test_what_tokens_cannot_tell_is_masked():

@@ -134,19 +134,19 @@ class Othello(World):
             raise ValueError(f"games of {games.world.name} do not fit the board of {self.name}")
         tokens = np.where(games.mask, games.tokens, PAD)
         replays = [variant.replay(tokens) for variant in self._variants]
-        longest = np.max(
-            [r.lengths for r in replays], axis=0, where=self.prior[:, None] > 0, initial=0
-        )
-        if (longest < games.mask.sum(1)).any():
+        lengths = np.array([replay.lengths for replay in replays])
+        if (lengths[self.prior > 0].max(0) < games.mask.sum(1)).any():
             self.from_tokens(tokens)  # raises, naming the game and the ply
         return replays
 
     def _posterior(self, replays: list[Replay]) -> Float[np.ndarray, "game pos variant"]:
-        # No logarithms needed: the least likelihood, about 64**-60, is far inside float64's range.
-        likelihoods = [np.cumprod(r.possible() / r.n_choices()[:, :-1], axis=1) for r in replays]
-        joint = np.stack(likelihoods, axis=-1) * self.prior
+        possible = np.stack([r.possible() for r in replays], axis=-1) & (self.prior > 0)
+        surprise = np.stack([np.log(r.n_choices()[:, :-1]).cumsum(1) for r in replays], axis=-1)
+        # Relative to the likeliest variant: a long game's own likelihood would underflow.
+        least = surprise.min(-1, keepdims=True, where=possible, initial=np.inf)
+        joint = self.prior * np.exp(least - surprise, out=np.zeros_like(surprise), where=possible)
         total = joint.sum(-1, keepdims=True)
-        return np.divide(joint, total, out=np.zeros_like(joint), where=total > 0)
+        return np.divide(joint, total, out=joint, where=total > 0)
 
     def _candidates(
         self, games: Episodes, replays: list[Replay], variant: str | None
