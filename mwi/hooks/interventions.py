@@ -19,7 +19,7 @@ from torch import Tensor
 from mwi.hooks.probes import Probe
 from mwi.hooks.sites import Hookable, hook_names
 
-STRENGTH = 2.0
+STRENGTH = 1.5  # the best on average over the shipped models: scripts/tune_strength.py
 
 Choice = str | int | Sequence[str] | Sequence[int] | np.ndarray | Tensor
 Positions = int | slice | Sequence[int] | np.ndarray | Tensor
@@ -41,7 +41,7 @@ def intervene(
     """Inside the block, make the model represent class `to` for `feature`, such as a square.
 
     Each of `layers` (all by default) gets the smallest change after which the probe reads `to`.
-    At `strength` 1 the probe's scores become exactly one-hot; more overshoots, which is needed as
+    At `strength` 1 the probe's scores become exactly one-hot; more overshoots, which helps as
     the model reads the earlier, unedited positions too. `feature`, `to` and `pos` are one value
     or one for each game, and `pos` may be a slice. In a padded batch, -1 is padding: give each
     game's own position.
