@@ -24,5 +24,7 @@ class RidgeFitter:
     ) -> tuple[Float[Tensor, "layer d target"], Float[Tensor, "layer target"]]:
         """The weights and bias that minimise squared error plus `l2` times the squared weights."""
         penalty = F.pad(self._xx.new_full((self._xx.shape[-1] - 1,), l2), (0, 1))
-        solution = torch.linalg.solve(self._xx + penalty.diag(), self._xy).float()
+        # A layer at a time: with MKL, a batched solve fails after `torch.set_num_threads`.
+        systems = zip(self._xx + penalty.diag(), self._xy, strict=True)
+        solution = torch.stack([torch.linalg.solve(xx, xy) for xx, xy in systems]).float()
         return solution[:, :-1], solution[:, -1]

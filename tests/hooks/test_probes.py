@@ -28,6 +28,11 @@ def test_streamed_fit_equals_sklearn_on_the_unmasked_rows(
         np.testing.assert_allclose(probe.bias[layer].flatten(), fit.intercept_, atol=1e-4)
 
 
+def test_fitting_works_after_the_thread_count_is_set_as_training_sets_it(model, games):
+    torch.set_num_threads(torch.get_num_threads())
+    assert max(mwi.train_probe(model, games, "board").score(model, games).accuracy) > 0.98
+
+
 def test_all_layers_take_one_forward_pass(stored, games):
     model, seen = mwi.load(stored), []
     model.add_hook("hook_embed", lambda acts, hook: seen.append(len(acts)))
