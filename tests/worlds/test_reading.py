@@ -73,6 +73,8 @@ FILES = {
     "every-move-numbered.txt": each(lambda g: "".join(f"{n}.{m}" for n, m in enumerate(g, 1))),
     "numbered-games.txt": "".join(f"{n}. {game}\n" for n, game in enumerate(PLAIN.split(), 1)),
     "labelled-games.txt": "".join(f"Game {n}: {game}\n" for n, game in enumerate(PLAIN.split())),
+    "hash-numbers.txt": "".join(f"#{n} {game}\n" for n, game in enumerate(PLAIN.split(), 1)),
+    "hash-labels.txt": "".join(f"Game #{n}: {game}\n" for n, game in enumerate(PLAIN.split())),
     "a-move-a-line.txt": each("\n".join, "\n\n"),
     "a-pair-a-line.txt": each(lambda game: numbered(game, "\n")),
     "wrapped.txt": each(lambda g: "\n".join("".join(g[i : i + 10]) for i in range(0, len(g), 10))),

@@ -66,7 +66,7 @@ def _transcripts(text: str) -> list[Line]:
     rows = text.split("\n")
     tags = {i for i, row in enumerate(rows) if _PGN_TAG.match(row)}
     text = "\n".join("" if i in tags else row for i, row in enumerate(rows))
-    text = _blank(r"\{[^{}]*\}|^\s*%.*|(#|//).*", text)
+    text = _blank(r"\{[^{}]*\}|^%.*|(#(?!\d)|//).*", text)
     if tags:
         text = _blank(r";.*|\$\d+|\([^()]*(\([^()]*\)[^()]*)*\)", text)  # notes and side lines
 

@@ -14,7 +14,7 @@ _PART = re.compile(
     | (?P<passed>pass|pa|ps|-{2,4})
     | (?:\d+(?:\.5)?\s*[-:/]\s*)+\d+(?![\d.])      # a score
     | (?P<number>\d+)[.):]*
-    | [-\s,;.|/*!?"'()\[\]\u2010-\u201f\u200b\ufeff]
+    | [-\s,;.|/*!?\#"'()\[\]\u2010-\u201f\u200b\ufeff]
     """,
     re.VERBOSE,
 )
