@@ -29,7 +29,7 @@ def _list(args: argparse.Namespace) -> Output:
 
     cards = {name: read_card(locate(name)) for name in shipped()}
     lines = [
-        f"Worlds: {', '.join(NAMES)}. Mix them with +; add -6x6 for the small board.",
+        f"Worlds: {', '.join(NAMES)}. Mix Othello's with +; add -6x6 for the small board.",
         "Models:",
     ]
     lines += [f"  {name:<23}{_describe(card)}" for name, card in cards.items()]
@@ -37,12 +37,19 @@ def _list(args: argparse.Namespace) -> Output:
 
 
 def _train(args: argparse.Namespace) -> Output:
+    from mwi.worlds.poker.world import Holdem
+
     world = mwi.world(args.world)
     out = args.out or Path("runs", f"{world.name}-{args.preset}".replace(":", "_"))
     given = ("preset", "steps", "seed", "init", "device", "half", "rate")
     options = {key: getattr(args, key) for key in given}
-    card = mwi.train_model(world, out, **options)
-    return {**card, "out": str(out)}, [_describe(card), f"Checkpoint: {out}"]
+    games = None
+    if args.games:
+        every_view = {"seat": "all"} if isinstance(world, Holdem) else {}
+        games = world.read(args.games, skip_invalid=args.skip_invalid, **every_view)
+    card = mwi.train_model(world, out, games=games, **options)
+    found = {**card, "out": str(out)} | ({"skipped": games.skipped} if games else {})
+    return found, [_describe(card), *_skipped(games), f"Checkpoint: {out}"]
 
 
 def _report(args: argparse.Namespace) -> Output:
@@ -84,9 +91,7 @@ def _report(args: argparse.Namespace) -> Output:
             f"{found['games_past_context']} games outgrow the context and are scored as far as "
             f"they fit; {found['positions_past_context']} predictions are left out."
         )
-    if games.skipped:
-        lines.append(f"Skipped {len(games.skipped)} invalid; the first: {games.skipped[0]}")
-    return {**found, "out": str(args.out)}, [*lines, f"Report: {args.out}"]
+    return {**found, "out": str(args.out)}, [*lines, *_skipped(games), f"Report: {args.out}"]
 
 
 def _study(args: argparse.Namespace) -> Output:
@@ -114,6 +119,12 @@ def _study(args: argparse.Namespace) -> Output:
     return {**found, "out": str(out)}, [*lines, *notes, f"Report: {out}"]
 
 
+def _skipped(games: mwi.Episodes | None) -> list[str]:
+    if games is None or not games.skipped:
+        return []
+    return [f"Skipped {len(games.skipped)} invalid; the first: {games.skipped[0]}"]
+
+
 def _check_page(out: Path) -> None:
     check_writable(out)
     if out.exists() and out.suffix.lower() not in (".html", ".htm"):
@@ -121,10 +132,11 @@ def _check_page(out: Path) -> None:
 
 
 def _describe(card: dict[str, Any]) -> str:
-    return (
-        "{config[n_layers]} layers, width {config[d_model]}: alpha {metrics[alpha]:.3f}, "
-        "top move legal {metrics[top1_legal]:.2%}"
-    ).format_map(card)
+    scores = "alpha {alpha:.3f}, top move legal {top1_legal:.2%}"
+    if "alpha" not in card["metrics"]:
+        scores = "loss {loss:.3f} on {games:,} held-out games"
+    shape = "{n_layers} layers, width {d_model}".format_map(card["config"])
+    return f"{shape}: {scores.format_map(card['metrics'])}"
 
 
 def _count(text: str) -> int:
@@ -177,13 +189,15 @@ def _parser() -> _Parser:
     add("--out", type=Path, default=Path("report.html"), metavar="FILE", help="(%(default)s)")
 
     add = command(_train, "train a GPT on a world; run it again to resume", "classic --preset tiny")
-    add("world", help="such as classic, iago-6x6 or classic:0.9+nomidflip:0.1")
+    add("world", help="such as classic, holdem, iago-6x6 or classic:0.9+nomidflip:0.1")
     add(
         "--preset",
         choices=PRESETS,
         default="laptop",
         help="tiny takes a minute, short twenty, and laptop (the default) an hour or two",
     )
+    add("--games", type=Path, metavar="PATH", help="train on these, in place of fresh games")
+    add("--skip-invalid", action="store_true", help="count invalid games and go on")
     add("--steps", type=_count, metavar="N", help="in place of the preset's")
     add("--seed", type=int, default=0, metavar="N", help="(%(default)s)")
     add("--out", type=Path, metavar="DIR", help="(runs/WORLD-PRESET)")

@@ -96,11 +96,12 @@ def evaluate(model: Any, games: inputs.Games) -> Evaluation:
     """Score next-token predictions: alpha, how often the top token is legal, legal mass and KL.
 
     In a mixture, alpha and KL are against the mixture's distribution, and "legal" is under the
-    variant that made the game; where that is unknown, under any variant still possible.
+    variant that made the game; where that is unknown, under any variant still possible. In poker,
+    the header and the deal are not scored, and real hands get only a loss.
     """
     games = inputs.as_episodes(model, games)
     tokens, _ = inputs.tokens_and_mask(model, games)
-    followed = games.mask[:, 1:]
+    followed = games.mask[:, 1:] & (games.world._loss_weights(games)[:, :-1] > 0)
     scored = followed[:, : tokens.shape[1]]
     if not scored.any():
         raise ValueError("nothing to score: every game has just one move")
@@ -112,7 +113,7 @@ def evaluate(model: Any, games: inputs.Games) -> Evaluation:
             log_q = model(batch).cpu().double().log_softmax(-1)
         played = torch.from_numpy(games.tokens[rows, 1 : n_pos + 1] * scored[rows]).long()
         scores[rows, -1] = -log_q.gather(-1, played[..., None])[..., 0].numpy()
-        if truth._is_exact:
+        if truth._predicts(games):
             scores[rows, :-1] = _against_exact(log_q, games[rows], truth)
     scores = np.where(scored[:, None], scores, 0)
 

@@ -16,12 +16,12 @@ from mwi.models import hooked
 
 @contextmanager
 def untrained(model: Hookable, seed: int) -> Iterator[Hookable]:
-    """A tied model's twin is tied too. Any other has each tensor's entries shuffled, in the block.
+    """One with built-in priors keeps them. Any other has its tensors' entries shuffled in the block.
 
     That keeps every scale, and needs neither the model's initialiser nor a copy: a Bridge has none.
     """
     card: Any = getattr(model, "card", None)
-    if sites.family(model, "HookedTransformer") and isinstance(card, dict) and card.get("tied"):
+    if sites.family(model, "HookedTransformer") and isinstance(card, dict) and _has_priors(model):
         yield hooked.untrained(
             {**card, "seed": card["seed"] + seed}, device=str(inputs.device(model))
         )
@@ -36,3 +36,8 @@ def untrained(model: Hookable, seed: int) -> Iterator[Hookable]:
     finally:
         for weight, data in trained:
             weight.data = data
+
+
+def _has_priors(model: Any) -> bool:
+    world = inputs.world_of(model)
+    return model.card.get("tied") or (world is not None and world._token_parts() is not None)

@@ -38,11 +38,15 @@ def load(
 
 
 def untrained(card: Mapping[str, Any], *, device: str = "cpu") -> HookedTransformer:
-    """A control: random weights of the same shape as the card's model, tied in the same way."""
+    """A control: random weights of the same shape as the card's model, with the same priors."""
     cfg, rng = Config(**card["config"]), torch.Generator().manual_seed(card["seed"])
-    images = registry.world(card["world"])._symmetries() if card["tied"] else None
-    if images is None:
+    try:
+        world = registry.world(card["world"])
+    except ValueError:  # a user's own
         return hooked(cfg, PlainGPT(cfg, rng).export(), card, device)
+    images = world._symmetries() if card["tied"] else None
+    if images is None:
+        return hooked(cfg, PlainGPT(cfg, rng, world._token_parts()).export(), card, device)
     model = TiedGPT(cfg, torch.from_numpy(images), rng)
     # Training starts these at zero. Left so, the control would see only its last token.
     for weight in (*model.out.parameters(), *model.down.parameters()):

@@ -139,6 +139,6 @@ def _config(path: Path, weights: Mapping[str, Tensor]) -> Config:
 def _guess_world(path: Path, cfg: Config) -> str | None:
     """MetaOthello keeps each run in a folder such as `classic_nomidflip`."""
     variants = path.absolute().parent.name.split("_")
-    if cfg.d_vocab == 66 and set(variants) <= set(registry.NAMES):
+    if cfg.d_vocab == 66 and set(variants) <= set(registry.VARIANTS):
         return "+".join(variants)
     return "classic-61" if cfg.d_vocab == 61 else None

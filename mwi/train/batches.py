@@ -1,9 +1,9 @@
-"""What a training step sees: fresh games, the distribution to predict, and each term's weight."""
+"""What a training step sees: games, the distribution to predict, and each term's weight."""
 
 from __future__ import annotations
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 
 from mwi.inputs import cut
 from mwi.train.recipe import Recipe
@@ -13,7 +13,7 @@ _TRAINING_SEEDS = 2**62  # far above any seed that people type, so that their ga
 
 
 def draw(
-    recipe: Recipe, world: World, seed: int, step: int
+    recipe: Recipe, world: World, seed: int, step: int, recorded: Episodes | None = None
 ) -> tuple[
     Int[np.ndarray, "game pos"],
     Float[np.ndarray, "game pos vocab"],
@@ -23,7 +23,12 @@ def draw(
     length, n_games = recipe.batch_shape(step, world.n_ctx)
     exact = recipe.targets == "exact"
     seed = _TRAINING_SEEDS + (seed << 32) + step
-    games = cut(_games(recipe, world, n_games, seed, step), length + (not exact))
+    if recorded is None:
+        games = _fresh(recipe, world, n_games, seed, step)
+    else:
+        rng = np.random.default_rng(seed)
+        games = world._disguised(recorded[rng.integers(len(recorded), size=n_games)], rng)
+    games = cut(games[np.argsort(games.mask.sum(1), kind="stable")], length + (not exact))
     if games.tokens.shape[1] < 2 or (games.tokens[games.mask] >= len(world.vocab)).any():
         raise ValueError(f"{world.name} must sample two or more tokens a game, all in its vocab")
     if exact:
@@ -32,7 +37,8 @@ def draw(
         tokens, mask = games.tokens[:, :-1], games.mask[:, 1:]
         targets = games.tokens[:, 1:, None] == np.arange(len(world.vocab))
     counted = (mask & targets.any(-1))[..., None]
-    weight = counted / max(counted.sum(), 1)
+    weight = counted * world._loss_weights(games)[:, : mask.shape[1], None]
+    weight = weight / max(weight.sum(), 1)
     if recipe.dispute_weight:
         weight = weight * (1 + recipe.dispute_weight * world._disputed(games)[:, : mask.shape[1]])
     return (
@@ -42,12 +48,16 @@ def draw(
     )
 
 
-def _games(recipe: Recipe, world: World, n: int, seed: int, step: int) -> Episodes:
+def _fresh(recipe: Recipe, world: World, n: int, seed: int, step: int) -> Episodes:
     """An exact target depends on its prefix alone, so the choice of prefixes does not bias it."""
     n_telling = round(recipe.telling_share * n)
     games = world.sample(n - n_telling, seed)
     if not n_telling:
         return games
     telling = world._sample_telling(n_telling, seed, recipe.lean_at(step))
-    tokens, mask = np.vstack([games.tokens, telling.tokens]), np.vstack([games.mask, telling.mask])
-    return Episodes(world, tokens, mask)
+    return Episodes(world, _joined(games.tokens, telling.tokens), _joined(games.mask, telling.mask))
+
+
+def _joined(*parts: Shaped[np.ndarray, "_ _"]) -> Shaped[np.ndarray, "game pos"]:
+    n_pos = max(part.shape[1] for part in parts)
+    return np.vstack([np.pad(part, ((0, 0), (0, n_pos - part.shape[1]))) for part in parts])

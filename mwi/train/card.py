@@ -6,25 +6,33 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from mwi import inputs
 from mwi.evaluation import METRICS, evaluate
 from mwi.train.tied import TiedGPT
 from mwi.train.trainer import Trainer
-from mwi.worlds.base import TEST_SEED
+from mwi.worlds.base import TEST_SEED, Episodes
+from mwi.worlds.othello.world import Othello
 
 _TEST_GAMES = 1000
 _EARLIER = "In an earlier stage: "
 
 
-def describe(trainer: Trainer, earlier: Sequence[str], wall: float, cpu: float) -> dict[str, Any]:
+def describe(
+    trainer: Trainer, held_out: Episodes | None, earlier: Sequence[str], wall: float, cpu: float
+) -> dict[str, Any]:
     """The model's shape, what its training cost, its held-out scores, and the recipe's priors.
 
-    `earlier` are the notes of the checkpoint that it went on from.
+    `held_out` stand in for fresh games. `earlier` are the notes of the checkpoint that it went on from.
     """
     recipe, world = trainer.recipe, trainer.world
-    scores = evaluate(trainer.model, world.sample(_TEST_GAMES, TEST_SEED))
-    names = [*METRICS, "loss"] if world._is_exact else ["loss"]
-    intervals = {name: [round(end, 5) for end in scores.intervals[name]] for name in names}
+    games = world.sample(_TEST_GAMES, TEST_SEED) if held_out is None else held_out[:_TEST_GAMES]
+    scores = evaluate(trainer.model, inputs.cut(games, world.n_ctx))
+    names = [*METRICS, "loss"] if world._predicts(games) else ["loss"]
+    intervals = {
+        name: [round(end, 5) for end in scores.intervals[name]] for name in names if len(games) > 1
+    }
     return {
+        **world._constants(),
         "config": asdict(trainer.model.cfg),
         "tied": trainer.tied,
         "training": {
@@ -34,8 +42,8 @@ def describe(trainer: Trainer, earlier: Sequence[str], wall: float, cpu: float) 
             "device": trainer.device.type,
         },
         "metrics": {
-            "games": _TEST_GAMES,
-            "seed": TEST_SEED,
+            "games": len(games),
+            "seed": TEST_SEED if held_out is None else None,
             **{name: round(getattr(scores, name), 5) for name in names},
             "intervals": intervals,
         },
@@ -44,8 +52,9 @@ def describe(trainer: Trainer, earlier: Sequence[str], wall: float, cpu: float) 
 
 
 def _notes(trainer: Trainer, earlier: Sequence[str]) -> list[str]:
-    recipe = trainer.recipe
-    notes = ["Trained on next-token prediction alone, on fresh games; no label was used."]
+    recipe, recorded = trainer.recipe, trainer.recorded
+    games = "fresh games" if recorded is None else f"{len(recorded):,} given games"
+    notes = [f"Trained on next-token prediction alone, on {games}; no label was used."]
     if trainer.tied:
         notes.append("The weights are tied under the board's eight symmetries. This is a prior.")
     if isinstance(trainer.model, TiedGPT) and len(trainer.model.rows) > 1:
@@ -57,17 +66,13 @@ def _notes(trainer: Trainer, earlier: Sequence[str]) -> list[str]:
         notes.append("The target is the exact next-token distribution, not one sampled token.")
     if recipe.curriculum_share:
         notes.append(f"The first {recipe.curriculum_share:.0%} of steps saw shorter prefixes.")
-    if recipe.optimizer == "muon":
+    if recipe.optimizer == "muon" and isinstance(trainer.world, Othello):
         norm = trainer.model.cfg.normalization_type
         notes.append(
             "MetaOthello's models have width 512, GELU, LayerNorm and AdamW. This has width "
             f"{recipe.d_model}, {recipe.activation}, {norm} and Muon."
         )
-    if recipe.telling_share:
-        notes.append(
-            f"In {recipe.telling_share:.0%} of games, moves were chosen to give the rules away. "
-            "The targets still assume uniform play."
-        )
+    notes += trainer.world._training_notes(recipe.telling_share)
     if recipe.lean != 0.5:
         notes.append(f"For the first half of the run, {recipe.lean:.0%} of those were Classic.")
     if recipe.dispute_weight:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from einops import rearrange
@@ -13,8 +15,28 @@ from torch import Tensor, nn
 from mwi.train.config import EPS, Config
 
 
+class _SquaredReLU(torch.autograd.Function):
+    """Autograd would take four passes over the widest tensor in the model, where two will do."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(positive := x.relu())
+        return positive.square()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return (gradient * ctx.saved_tensors[0]).mul_(2)
+
+
 class PlainGPT(nn.Module):
-    def __init__(self, cfg: Config, rng: torch.Generator) -> None:
+    """With `parts`, tokens that have a part in common share a vector for it, in and out."""
+
+    def __init__(
+        self,
+        cfg: Config,
+        rng: torch.Generator,
+        parts: Float[np.ndarray, "vocab part"] | None = None,
+    ) -> None:
         super().__init__()
         self.cfg = cfg
         self.weights: dict[str, nn.Parameter] = {}
@@ -24,6 +46,36 @@ class PlainGPT(nn.Module):
                 start.normal_(std=0.02, generator=rng)
             self.weights[name] = nn.Parameter(start)
             self.register_parameter(name.replace(".", "/"), self.weights[name])
+        self.shared = None
+        if parts is not None:
+            self.parts: Tensor
+            self.register_buffer("parts", torch.from_numpy(parts), persistent=False)
+            self.shared = nn.Parameter(self._start_alike(rng))
+
+    @torch.no_grad()
+    def _start_alike(self, rng: torch.Generator) -> Float[Tensor, "2 part d"]:
+        """Draw the parts' vectors, and start the first layer attending to tokens that share one.
+
+        Keys equal to queries do that (Trockman and Kolter, 2023). From small random weights, a
+        poker model stays for long on a plateau where it cannot see a pair.
+        """
+        w, cfg = self.weights, self.cfg
+        shared = torch.randn(2, self.parts.shape[1], cfg.d_model, generator=rng)
+        w["embed.W_E"].normal_(std=0.5, generator=rng)[self.parts.any(1)] *= 0.1
+        w["pos_embed.W_pos"].normal_(std=0.25, generator=rng)
+        for name, weight in w.items():
+            if name.endswith(("W_Q", "W_K", "W_V", "W_in")):
+                weight.normal_(std=0.64 / cfg.d_model**0.5, generator=rng)
+        own_logit = 10  # of a token for itself
+        spread = (own_logit / cfg.d_model / cfg.d_head**0.5) ** 0.5
+        w["blocks.0.attn.W_K"].copy_(w["blocks.0.attn.W_Q"].normal_(std=spread, generator=rng))
+        return shared * torch.tensor([0.5, 0.02])[:, None, None]
+
+    def _summed(self) -> Mapping[str, Tensor]:
+        if self.shared is None:
+            return self.weights
+        w, (into, out) = self.weights, self.parts @ self.shared
+        return {**w, "embed.W_E": w["embed.W_E"] + into, "unembed.W_U": w["unembed.W_U"] + out.T}
 
     def matrices(self) -> list[nn.Parameter]:
         return [
@@ -50,11 +102,11 @@ class PlainGPT(nn.Module):
     def _mlp(self, x: Float[Tensor, "game pos d"], name: str) -> Float[Tensor, "game pos d"]:
         w = self.weights
         hidden = F.linear(x, w[f"{name}.W_in"].T, w[f"{name}.b_in"])
-        hidden = F.gelu(hidden) if self.cfg.act_fn == "gelu" else hidden.relu().square()
+        hidden = F.gelu(hidden) if self.cfg.act_fn == "gelu" else _SquaredReLU.apply(hidden)
         return F.linear(hidden, w[f"{name}.W_out"].T, w[f"{name}.b_out"])
 
     def forward(self, tokens: Int[Tensor, "game pos"]) -> Float[Tensor, "game pos vocab"]:
-        w = self.weights
+        w = self._summed()
         x = F.embedding(tokens, w["embed.W_E"]) + w["pos_embed.W_pos"][: tokens.shape[1]]
         for block in (f"blocks.{layer}" for layer in range(self.cfg.n_layers)):
             x = x + self._attend(self._normalise(x, f"{block}.ln1"), f"{block}.attn")
@@ -63,10 +115,12 @@ class PlainGPT(nn.Module):
 
     def export(self) -> dict[str, Tensor]:
         """The weights of the equal HookedTransformer."""
-        return {name: weight.detach().cpu().clone() for name, weight in self.weights.items()}
+        return {name: weight.detach().cpu().clone() for name, weight in self._summed().items()}
 
     @torch.no_grad()
     def restore(self, weights: Mapping[str, Tensor]) -> None:
         """The inverse of `export`."""
         for name, weight in self.weights.items():
             weight.copy_(weights[name])
+        if self.shared is not None:
+            self.shared.zero_()

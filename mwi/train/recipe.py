@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -37,9 +37,11 @@ class Recipe:
     dispute_weight: float = 0.0
     """The extra weight in the loss of a move that one rule set allows and another does not."""
     telling_share: float = 0.0
-    """The share of games whose moves are chosen to give their rules away."""
+    """The share of games chosen to teach more than most: in Othello, to give their rules away."""
     lean: float = 0.5
     """The share of those that are classic, until it evens out in the third quarter of the run."""
+    shard_tokens: int = 256
+    """How many tokens a CPU thread takes at a time."""
 
     def __post_init__(self) -> None:
         for name in ("steps", "games_per_step", "n_layers", "n_heads", "d_model", "d_mlp"):
@@ -110,3 +112,33 @@ PRESETS = {
         curriculum_share=0,
     ),
 }
+
+_HOLDEM = Recipe(
+    12_000,
+    48,
+    n_layers=5,
+    d_model=128,
+    d_mlp=384,
+    muon_rate=0.005,
+    adam_rate=0.008,
+    curriculum_share=0,
+    telling_share=0.8,
+    shard_tokens=768,
+)
+
+_OWN_PRESETS = {
+    "holdem": {
+        "tiny": replace(
+            _HOLDEM, steps=700, games_per_step=32, n_layers=3, n_heads=4, d_model=64, d_mlp=192
+        ),
+        "short": replace(_HOLDEM, steps=4000),
+        "laptop": _HOLDEM,
+    }
+}
+
+
+def preset_for(world: str, name: str) -> Recipe:
+    presets = _OWN_PRESETS.get(world, PRESETS)
+    if name not in presets:
+        raise ValueError(f"unknown preset {name!r} for {world}; use one of {', '.join(presets)}")
+    return presets[name]

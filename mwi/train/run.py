@@ -15,13 +15,13 @@ import torch
 from tqdm.auto import tqdm
 
 from mwi.store import Format, check_writable
-from mwi.train import checkpoint, team
+from mwi.train import checkpoint, recorded, team
 from mwi.train.card import describe
-from mwi.train.recipe import PRESETS, Recipe
+from mwi.train.recipe import Recipe, preset_for
 from mwi.train.shelf import locate
 from mwi.train.trainer import Trainer
 from mwi.worlds import registry
-from mwi.worlds.base import World
+from mwi.worlds.base import Episodes, World
 
 SNAPSHOT_FILE = "resume.safetensors"
 _SNAPSHOT = Format("mwi-training-state", version=1, fields={"run": dict, "seconds": list})
@@ -39,20 +39,24 @@ def train_model(
     device: str | None = None,
     half: bool = False,
     rate: float = 1.0,
+    games: Episodes | None = None,
 ) -> dict[str, Any]:
     """Train a GPT into the folder `out` and return its card. The same call resumes a stopped run.
 
     `init` names a checkpoint of the same shape to go on from. `half` stores half precision.
-    `rate` multiplies the preset's learning rates.
+    `rate` multiplies the preset's learning rates. `games` replace fresh ones; a tenth are held out.
     """
-    if preset not in PRESETS:
-        raise ValueError(f"unknown preset {preset!r}; use one of {', '.join(PRESETS)}")
-    recipe = PRESETS[preset] if steps is None else replace(PRESETS[preset], steps=steps)
+    world = registry.world(world) if isinstance(world, str) else world
+    recipe = preset_for(world.name, preset)
+    recipe = recipe if steps is None else replace(recipe, steps=steps)
     if not 0 < rate < math.inf:
         raise ValueError(f"rate is {rate}; it must be positive and finite")
     recipe = replace(recipe, muon_rate=rate * recipe.muon_rate, adam_rate=rate * recipe.adam_rate)
-    world = registry.world(world) if isinstance(world, str) else world
     recipe = recipe if world._is_exact else replace(recipe, targets="sampled")
+    fitted = held_out = None
+    if games is not None:
+        fitted, held_out = recorded.split(games, world)
+        recipe = recorded.fitted_to(recipe, fitted, steps)
     out = Path(out).expanduser()
     start = None if init is None else checkpoint.read(locate(init))
     run = {
@@ -60,7 +64,7 @@ def train_model(
         "seed": seed,
         "recipe": json.loads(json.dumps(asdict(recipe))),  # as it will read back
         "init": start and start.card["fingerprint"],
-    }
+    } | ({} if games is None else {"games": recorded.digest(games)})
     if (out / checkpoint.CARD_FILE).exists():
         card = checkpoint.read(out).card
         _require_same_run(out, card, run)
@@ -69,24 +73,27 @@ def train_model(
 
     flags = f"--preset {preset} --steps {recipe.steps} --seed {seed}" + " --half" * half
     flags += f" --rate {rate}" * (rate != 1)
+    flags += " --games GAMES" * (games is not None)
     if init is not None:
         flags += f" --init {shlex.quote(str(init))}"
     command = f"mwi train {shlex.quote(world.name)} {flags}"
     if not type(world).__module__.startswith("mwi."):  # the command knows no such world
         init = None if init is None else str(init)
         options = f"{preset=}, steps={recipe.steps}, {seed=}, {init=}, {half=}, {rate=}"
+        options += ", games=games" * (games is not None)
         command = f"mwi.train_model(world, out, {options})"
     revision = 1 if start is None else start.card["revision"] + 1
 
     with team.joined(_device(device)) as own_device:
-        trainer = Trainer(recipe, world, seed, own_device)
+        trainer = Trainer(recipe, world, seed, own_device, fitted)
         if start is not None:
             _go_on_from(start, trainer)
         seconds = _train(trainer, out, run)
         if team.leads():
             weights = _as_stored(trainer, half)
             card = {**run, "revision": revision, "command": command}
-            card |= describe(trainer, [] if start is None else start.card["notes"], *seconds)
+            earlier = [] if start is None else start.card["notes"]
+            card |= describe(trainer, held_out, earlier, *seconds)
             checkpoint.write(out, weights, card, half=half)
             for leftover in out.glob(f"*{SNAPSHOT_FILE}*"):  # with any draft that a kill left
                 leftover.unlink()
@@ -154,9 +161,9 @@ def _require_same_run(out: Path, found: dict[str, Any], wanted: dict[str, Any]) 
     # A setting that a stored run does not mention had its default.
     defaults = {field.name: field.default for field in fields(Recipe)}
     theirs, ours = ({**defaults, **run["recipe"], **run} for run in (found, wanted))
-    for key in ("world", "seed", "init", *wanted["recipe"]):
-        if theirs.get(key) != ours[key]:
+    for key in ("world", "seed", "init", "games", *wanted["recipe"]):
+        if theirs.get(key) != ours.get(key):
             raise ValueError(
-                f"{out} holds another run, whose {key} is {theirs.get(key)}, not {ours[key]}; "
-                "choose another folder, or remove that one"
+                f"{out} holds another run, whose {key} is {theirs.get(key)}, not "
+                f"{ours.get(key)}; choose another folder, or remove that one"
             )

@@ -1,4 +1,4 @@
-"""One training step after another: next-token prediction on fresh games, and nothing else."""
+"""One training step after another: next-token prediction, and nothing else."""
 
 from __future__ import annotations
 
@@ -19,10 +19,9 @@ from mwi.train.muon import Muon
 from mwi.train.plain import PlainGPT
 from mwi.train.recipe import Recipe
 from mwi.train.tied import TiedGPT
-from mwi.worlds.base import World
+from mwi.worlds.base import Episodes, World
 
 MAX_SEED = 2**30 - 1
-_CPU_SHARD_TOKENS = 256
 _GPU_SHARD_TOKENS = 32_768
 
 
@@ -35,19 +34,28 @@ def build(recipe: Recipe, world: World, seed: int) -> TiedGPT | PlainGPT:
     norm = "LN" if images is None else "RMSPre"
     cfg = Config(*shape, len(world.vocab), world.n_ctx, recipe.activation, norm)
     rng = torch.Generator().manual_seed(seed)
-    return PlainGPT(cfg, rng) if images is None else TiedGPT(cfg, torch.from_numpy(images), rng)
+    if images is None:
+        return PlainGPT(cfg, rng, world._token_parts())
+    return TiedGPT(cfg, torch.from_numpy(images), rng)
 
 
 class Trainer:
     """The games of a step depend on the seed and its number alone, so `state` is all of a run."""
 
-    def __init__(self, recipe: Recipe, world: World, seed: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        world: World,
+        seed: int,
+        device: torch.device,
+        recorded: Episodes | None = None,
+    ) -> None:
         if not isinstance(seed, int) or not 0 <= seed <= MAX_SEED:
             raise ValueError(f"the seed is {seed!r}; use a whole number from 0 to {MAX_SEED}")
         self.recipe, self.world, self.seed, self.device = recipe, world, seed, device
         self.model = build(recipe, world, seed).to(device)
         self.tied = isinstance(self.model, TiedGPT)
-        self.steps_done = 0
+        self.recorded, self.steps_done = recorded, 0
 
         matrices = self.model.matrices()
         others = [p for p in self.model.parameters() if all(p is not m for m in matrices)]
@@ -65,9 +73,9 @@ class Trainer:
         weights = list(self.model.parameters())
         with _shard_pool(self.device) as pool:
             while self.steps_done < self.recipe.steps:
-                arrays = draw(self.recipe, self.world, self.seed, self.steps_done)
+                arrays = draw(self.recipe, self.world, self.seed, self.steps_done, self.recorded)
                 tokens, *rest = (torch.tensor(array, device=self.device) for array in arrays)
-                size = _CPU_SHARD_TOKENS if tokens.is_cpu else _GPU_SHARD_TOKENS
+                size = self.recipe.shard_tokens if tokens.is_cpu else _GPU_SHARD_TOKENS
                 n_shards = min(len(tokens), max(math.ceil(tokens.numel() / size), team.size()))
                 shards = [team.share(t.tensor_split(n_shards)) for t in (tokens, *rest)]
 
@@ -96,6 +104,9 @@ class Trainer:
         p: Float[Tensor, "game pos vocab"],
         weight: Float[Tensor, "game pos #vocab"],
     ) -> list[Tensor]:
+        if not self.tied:  # games of one shard are about as long as each other; skip their padding
+            n_pos = int(weight.any(2).any(0).cumsum(0).argmax()) + 1
+            tokens, p, weight = tokens[:, :n_pos], p[:, :n_pos], weight[:, :n_pos]
         with torch.enable_grad():
             log_q = self.model(tokens).log_softmax(-1)
             # The terms sum to KL(p, q), and each is least at q = p, so weights move no optimum.

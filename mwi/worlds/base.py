@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
@@ -68,7 +68,9 @@ class Episodes:
         """Select games. An integer keeps the game axis, so the result still feeds a model."""
         if isinstance(games, tuple):
             raise TypeError("Episodes select whole games; for positions, index games.tokens")
-        rows: Any = games if isinstance(games, slice) else np.atleast_1d(games)
+        return self._select(games if isinstance(games, slice) else np.atleast_1d(games))
+
+    def _select(self, rows: Any) -> Self:
         return replace(
             self,
             tokens=self.tokens[rows],
@@ -94,7 +96,7 @@ class Episodes:
         return self.world.target(self, name, **options)
 
     def labels(self, name: str, **options: Any) -> Shaped[np.ndarray, "game pos *feature"]:
-        """The values of `target(name)`. A masked class reads -1."""
+        """The values of `target(name)`. An unknown class reads -1."""
         return self.target(name, **options).values
 
 
@@ -139,6 +141,30 @@ class World(ABC):
     def _is_exact(self) -> bool:
         return type(self).next_token_probs is not World.next_token_probs
 
+    def _predicts(self, games: Episodes) -> bool:
+        """Whether `next_token_probs` is the truth about these games."""
+        return self._is_exact
+
+    def _loss_weights(self, games: Episodes) -> Float[np.ndarray, "game pos"]:
+        """How much the token after each position counts in training. At 0 it is not scored."""
+        return np.ones(games.mask.shape)
+
+    def _token_parts(self) -> Float[np.ndarray, "vocab part"] | None:
+        """What tokens have in common, such as a rank, for their embeddings to share."""
+        return None
+
+    def _disguised(self, games: Episodes, rng: np.random.Generator) -> Episodes:
+        """The same games under a random symmetry, for when they are trained on again."""
+        return games
+
+    def _constants(self) -> dict[str, Any]:
+        """Whatever a model's card should keep of the rules, beyond the world's name."""
+        return {}
+
+    def _training_notes(self, telling_share: float) -> list[str]:
+        """For a model's card: how the methods here shaped its training."""
+        return []
+
     def _symmetries(self) -> Int[np.ndarray, "map 8 vocab"] | None:
         """Each token's image under each of `square.MATRICES`, if the rules are blind to them.
 
@@ -151,7 +177,7 @@ class World(ABC):
         raise ValueError(f"{self.name} has no rival rule sets; use another preset")
 
     def _sample_telling(self, n: int, seed: int, lean: float) -> Episodes:
-        """Games that give their rules away sooner than most. A share `lean` follow the first."""
+        """Games that teach more than most. Of two rule sets, a share `lean` follow the first."""
         raise ValueError(f"{self.name} has no rival rule sets; use another preset")
 
     def __repr__(self) -> str:

@@ -10,20 +10,24 @@ from numbers import Real
 from mwi.worlds.othello.passless import Passless
 from mwi.worlds.othello.variants import EFFECTS
 from mwi.worlds.othello.world import SMALL, Othello
+from mwi.worlds.poker.world import Holdem
 
-NAMES = tuple(EFFECTS)
+VARIANTS = tuple(EFFECTS)
+NAMES = (*VARIANTS, Holdem.name)
 
 
-def world(name: str) -> Othello | Passless:
-    """The world `"classic"`, `"nomidflip"`, `"delflank"` or `"iago"`, or a mixture of them.
+def world(name: str) -> Othello | Passless | Holdem:
+    """`"holdem"`, or Othello: `"classic"`, `"nomidflip"`, `"delflank"`, `"iago"` or a mixture.
 
-    `"classic+iago"` mixes equally and `"classic:0.9+iago:0.1"` in those proportions. Any name takes
+    `"classic+iago"` mixes equally and `"classic:0.9+iago:0.1"` in those proportions. Each takes
     the suffix `-6x6`. `"classic-61"` is Classic in the 61 tokens of Li et al.'s Othello-GPT.
     """
     if not isinstance(name, str):
         raise TypeError(f"a world's name is a string such as 'classic', not {name!r}")
     if name == Passless.name:
         return Passless()
+    if name == Holdem.name:
+        return Holdem()
     suffix = SMALL if name.endswith(SMALL) else ""
     weights: dict[str, float] = {}
     for part in name.removesuffix(SMALL).split("+"):
@@ -46,11 +50,14 @@ def is_only(variant: str, name: str) -> bool:
 def mixture(weights: Mapping[str, float]) -> Othello:
     """A world that draws each game from one variant, with chances in proportion to `weights`."""
     for name, weight in weights.items():
-        if str(name).removesuffix(SMALL) not in NAMES:
+        if str(name).removesuffix(SMALL) == Holdem.name:
+            raise ValueError(f"{Holdem.name} has no board, and mixes with no other world")
+        if str(name).removesuffix(SMALL) not in VARIANTS:
             nearest = get_close_matches(str(name).lower(), NAMES, n=1)
             hint = f"did you mean {nearest[0]!r}? " if nearest else ""
             raise ValueError(
-                f"unknown world {name!r}; {hint}the worlds are {', '.join(NAMES)}, "
+                f"unknown world {name!r}; {hint}the worlds are {Holdem.name} and "
+                f"{', '.join(VARIANTS)}, "
                 f"joined by + for a mixture, with the suffix {SMALL} for the small board"
             )
         if not isinstance(weight, Real) or not 0 <= weight < math.inf:

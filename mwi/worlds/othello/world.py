@@ -170,6 +170,12 @@ class Othello(World):
         squares = one.legal_regardless(games.tokens) ^ other.legal_regardless(games.tokens)
         return np.pad(one.unpack(squares * either), [(0, 0), (0, 0), (1, 1)])  # padding, the pass
 
+    def _training_notes(self, telling_share: float) -> list[str]:
+        return [
+            f"In {telling_share:.0%} of games, moves were chosen to give the rules away. "
+            "The targets still assume uniform play."
+        ] * bool(telling_share)
+
     def _sample_telling(self, n: int, seed: int, lean: float) -> Episodes:
         rng, rivals = np.random.default_rng(seed), self._rivals()
         tokens = np.empty((n, self.n_ctx), dtype=np.int64)

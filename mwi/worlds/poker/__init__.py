@@ -1,0 +1,1 @@
+"""No-limit hold'em, played by a known policy and seen from one seat."""

@@ -1,0 +1,107 @@
+"""`.phh` and `.phhs` files, and folders of them, as views of their hands."""
+
+from __future__ import annotations
+
+import io
+import json
+import tomllib
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int, Shaped
+from tqdm.auto import tqdm
+
+from mwi.worlds.poker import history, viewing
+from mwi.worlds.poker.vocab import MAX_SEATS
+
+SUFFIXES = (".phh", ".phhs")
+MAX_BYTES = 256 * 2**20
+"""In all the files together."""
+
+
+def read(
+    path: Path, seat: Any, skip_invalid: bool
+) -> tuple[
+    Int[np.ndarray, "game pos"],
+    Shaped[np.ndarray, " game"],
+    Shaped[np.ndarray, " game"],
+    tuple[str, ...],
+]:
+    """Each view's tokens, where its hand stands, the hand's fields, and why others were skipped."""
+    if seat not in (None, "all", *range(1, MAX_SEATS + 1)) or isinstance(seat, bool | float):
+        raise ValueError(f"seat is {seat!r}; use 1 to {MAX_SEATS}, as in p1, or 'all'")
+    views, origins, sources, skipped = [], [], [], []
+    root = path if path.is_dir() else path.parent
+    for file, place, fields in tqdm(_hands(path), "reading", unit="hand", delay=2, leave=False):
+        try:
+            if isinstance(fields, ValueError):
+                raise fields
+            hand = history.replay(fields)
+            for hero in _heroes(hand, fields, seat):
+                views.append(viewing.view(hand, hero))
+                origins.append(f"{file.relative_to(root)}{place}")
+                sources.append(fields)
+        except ValueError as error:
+            if not skip_invalid:
+                raise ValueError(f"{file}{place}: {error}") from None
+            skipped.append(f"{file}{place}: {error}")
+    if not views:
+        raise ValueError(f"no valid hand in {skipped[0]}" if skipped else f"{path} holds no hands")
+
+    tokens = np.zeros((len(views), max(map(len, views))), dtype=np.int64)
+    for row, seen in zip(tokens, views, strict=True):
+        row[: len(seen)] = seen
+    return tokens, np.array(origins), np.array(sources, dtype=object), tuple(skipped)
+
+
+def _hands(path: Path) -> Iterator[tuple[Path, str, Any]]:
+    """Each hand's fields, or the error that stands in their place."""
+    for file in _files(path):
+        data = file.read_bytes()
+        # The play is ASCII, so a name in some other encoding can be replaced without loss to it.
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
+        try:
+            tables = tomllib.loads(text.rstrip("\x1a"), parse_float=Decimal)
+        except (ValueError, RecursionError, ArithmeticError) as error:
+            yield file, "", ValueError(f"it is not PHH, which is TOML: {error}")
+            continue
+        if not tables:
+            yield file, "", ValueError("it holds no hands")
+        elif all(isinstance(table, dict) for table in tables.values()):
+            yield from ((file, f", hand {key}", table) for key, table in tables.items())
+        elif any(isinstance(table, dict) and "actions" in table for table in tables.values()):
+            yield file, "", ValueError("it has fields above its first hand's header, such as [1]")
+        else:
+            yield file, "", tables
+
+
+def _files(path: Path) -> list[Path]:
+    files = [path]
+    if path.is_dir():
+        files = sorted(
+            file
+            for file in path.rglob("*")
+            if file.suffix.lower() in SUFFIXES
+            and file.is_file()
+            and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        )
+        if not files:
+            raise ValueError(f"{path} holds no {' or '.join(SUFFIXES)} files")
+    if sum(file.stat().st_size for file in files) > MAX_BYTES:
+        raise ValueError(f"{path} holds more than {MAX_BYTES >> 20} MiB of hands; read it in parts")
+    return files
+
+
+def _heroes(hand: history.History, fields: dict[str, Any], seat: Any) -> list[int]:
+    seats = range(1, len(hand.stacks) + 1)
+    known = [index for index, hole in enumerate(hand.holes) if None not in hole] or [0]
+    if seat == "all":
+        return known
+    if seat is None:
+        return [int(fields["_hero"]) - 1] if fields.get("_hero") in seats else known[:1]
+    if seat not in seats:
+        raise ValueError(f"the table has {len(seats)} seats, and so no p{seat}")
+    return [int(seat) - 1]

@@ -1,0 +1,204 @@
+"""The world `holdem`."""
+
+from __future__ import annotations
+
+import operator
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from jaxtyping import Float, Int, Shaped
+from numpy.typing import ArrayLike
+
+from mwi.worlds.base import Episodes, Target, World, token_array
+from mwi.worlds.poker import cards, grammar, labels, observer, simulate, vocab
+from mwi.worlds.poker.betting import BIG_BLIND, SMALL_BLIND
+from mwi.worlds.poker.observer import N_BUCKETS
+from mwi.worlds.poker.policy import POLICY
+from mwi.worlds.poker.vocab import N_CTX, VOCAB
+
+MAX_GAMES = 1_000_000
+_MAX_NUMBERS = 2**30
+BUCKETS = tuple(f"{b / N_BUCKETS:.3f} to {(b + 1) / N_BUCKETS:.3f}" for b in range(N_BUCKETS))
+
+_BELIEF_OPTIONS = ("everywhere", "betting", "multiway")
+_OPTIONS = {
+    "category": ("everywhere",),
+    "equity": ("everywhere",),
+    "belief": _BELIEF_OPTIONS,
+    "belief_buckets": _BELIEF_OPTIONS,
+    "posterior_equity": ("everywhere",),
+}
+_LOSS_WEIGHTS = {"hero": 1.0, "rival": 2.0, "outcome": 0.5, "shown": 0.1, "forced": 0.05}
+"""By what comes next. Cards as they are dealt, and the header, carry no loss."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Hands(Episodes):
+    """Episodes that keep the whole hand behind each view, as tokens lose cards and amounts."""
+
+    _sources: Shaped[np.ndarray, " game"] | None = None
+    """The simulator's records, or the fields of PHH files."""
+
+    def _select(self, rows: Any) -> Hands:
+        sources = None if self._sources is None else self._sources[rows]
+        return replace(super()._select(rows), _sources=sources)
+
+
+class Holdem(World):
+    vocab = VOCAB
+    label_names = tuple(_OPTIONS)
+    name = "holdem"
+    n_ctx = N_CTX
+
+    def sample(self, n: int, seed: int = 0) -> Hands:
+        """Draw `n` hands. The first hands of a seed are the same whatever `n` is."""
+        if not 0 <= operator.index(n) <= MAX_GAMES:
+            raise ValueError(f"cannot sample {n:,} hands; ask for 0 to {MAX_GAMES:,} at a time")
+        if operator.index(seed) < 0:
+            raise ValueError(f"the seed is {seed}; it must not be negative")
+        records, tokens = simulate.hands(n, seed)
+        return Hands(self, tokens, tokens != vocab.PAD, _sources=records)
+
+    def from_tokens(self, tokens: ArrayLike) -> Hands:
+        """Hands from tokens padded with 0, or from text such as `"N2 S100 AT1 As Ks P2 R100"`."""
+        array = token_array(_from_text(tokens), len(self.vocab))
+        for game, row in enumerate(array):
+            try:
+                grammar.check(np.trim_zeros(row, "b").tolist() or [vocab.PAD])
+            except ValueError as error:
+                raise ValueError(f"game {game}, {error}") from None
+        return Hands(self, array, array != vocab.PAD)
+
+    def read(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        skip_invalid: bool = False,
+        seat: int | Literal["all"] | None = None,
+    ) -> Hands:
+        """Hands from a `.phh` or `.phhs` file, or a folder of them, as PHH's `p<seat>` sees them.
+
+        By default that is the first seat whose cards are known; `"all"` takes each such seat.
+        """
+        from mwi.worlds.poker import reading
+
+        tokens, origins, sources, skipped = reading.read(
+            Path(path).expanduser(), seat, skip_invalid
+        )
+        return Hands(self, tokens, tokens != vocab.PAD, None, origins, skipped, sources)
+
+    def write(self, games: Episodes, path: str | os.PathLike[str]) -> None:
+        """Write the whole hands behind `games`, all seats' cards included, as `.phh` or `.phhs`."""
+        from mwi.worlds.poker import writing
+
+        if not isinstance(games, Hands) or games._sources is None:
+            raise ValueError("tokens lose cards and amounts; write hands that were sampled or read")
+        writing.write(games._sources, Path(path).expanduser())
+
+    def next_token_probs(self, games: Episodes) -> Float[np.ndarray, "game pos vocab"]:
+        """Exact heads-up. At a larger table the rivals' cards are taken as independent."""
+        return observer.observe(self._tokens(games))[0]
+
+    def target(self, games: Episodes, name: str, **options: Any) -> Target:
+        """A label's values wherever the tokens tell them, masked to the token that it is read at.
+
+        That is a rival's actor token for the beliefs and `ME` for the rest, unless `everywhere`.
+        """
+        if name not in _OPTIONS:
+            raise ValueError(f"unknown label {name!r}; use one of {', '.join(_OPTIONS)}")
+        if extra := sorted(options.keys() - {*_OPTIONS[name]}):
+            raise ValueError(f"the label {name!r} has no option {extra[0]!r}")
+        tokens = self._tokens(games)
+        read_at = vocab.is_rival(tokens) if name.startswith("belief") else tokens == vocab.ME
+        read_at |= options.get("everywhere", False)
+        if name == "category":
+            found = labels.category(tokens)
+            return Target(found, read_at & (found >= 0), "classes", cards.CATEGORIES)
+        if not name.startswith("belief"):
+            found = (labels.uniform_equity if name == "equity" else labels.posterior_equity)(tokens)
+            return Target(found, read_at & ~np.isnan(found), "numbers")
+
+        names = cards.HOLDING_NAMES if name == "belief" else BUCKETS
+        if tokens.size * len(names) > _MAX_NUMBERS:
+            most = _MAX_NUMBERS // (len(names) * tokens.shape[1])
+            raise ValueError(f"{name} would need over 4 GB; take at most {most:,} hands at a time")
+        betting, multiway = options.get("betting", True), options.get("multiway", False)
+        found = labels.belief(tokens, len(names), betting=betting, multiway=multiway)
+        return Target(found, read_at & ~np.isnan(found[..., 0]), "distributions", names)
+
+    def _tokens(self, games: Episodes) -> Int[np.ndarray, "game pos"]:
+        if games.world.vocab != self.vocab:
+            raise ValueError(f"these games are from {games.world.name}, not {self.name}")
+        return games.tokens * games.mask
+
+    def _predicts(self, games: Episodes) -> bool:
+        return games.origins is None  # real players have policies of their own
+
+    def _loss_weights(self, games: Episodes) -> Float[np.ndarray, "game pos"]:
+        rows = next_kinds(self._tokens(games))
+        return sum(weight * rows[kind] for kind, weight in _LOSS_WEIGHTS.items())
+
+    def _sample_telling(self, n: int, seed: int, lean: float) -> Episodes:
+        tokens = simulate.hands(n, seed, lively=True)[1]
+        return Episodes(self, tokens, tokens != vocab.PAD)
+
+    def _token_parts(self) -> Float[np.ndarray, "vocab part"]:
+        parts, deck = np.zeros((len(self.vocab), 17), dtype=np.float32), np.arange(52)
+        parts[vocab.CARD + deck, deck // 4], parts[vocab.CARD + deck, 13 + deck % 4] = 1, 0.4
+        return parts
+
+    def _disguised(self, games: Episodes, rng: np.random.Generator) -> Episodes:
+        suits = rng.permuted(np.tile(np.arange(4), (len(games), 1)), axis=1)
+        suit = (games.tokens - vocab.CARD) % 4
+        moved = games.tokens - suit + np.take_along_axis(suits, suit, 1)
+        return replace(games, tokens=np.where(vocab.is_card(games.tokens), moved, games.tokens))
+
+    def _constants(self) -> dict[str, Any]:
+        return {"blinds": [SMALL_BLIND, BIG_BLIND], "policy": POLICY._asdict()}
+
+    def _training_notes(self, telling_share: float) -> list[str]:
+        weights = ", ".join(f"{kind} {weight:g}" for kind, weight in _LOSS_WEIGHTS.items())
+        telling = (
+            f"{telling_share:.0%} of hands were mostly heads-up, with fewer folds and all-ins than "
+            "the policy's; in half of those, the hero's cards and the board came from a stripped "
+            "deck. The targets still assume the policy."
+        )
+        return [
+            "A card's embedding is the sum of its rank's, its suit's and its own, and the first "
+            "layer starts out attending to cards of the same rank. Both are priors.",
+            f"The header and the deal carry no loss. The other tokens weigh: {weights}.",
+            *[telling] * bool(telling_share),
+        ]
+
+
+def next_kinds(tokens: Int[np.ndarray, "game pos"]) -> dict[str, np.ndarray]:
+    """Masks of the positions before each kind of token that is not dealt."""
+    shown, rival = vocab.from_show_on(tokens), vocab.is_rival(tokens)
+    n_cards = (vocab.is_card(tokens) | (tokens == vocab.MUCK)).cumsum(1)
+    dealt = n_cards >= 2 + np.take(simulate.DEALT, vocab.streets(tokens), mode="clip")
+    after_rival = np.roll(rival, 1, axis=1) & vocab.is_card(tokens)
+    kinds = {
+        "hero": tokens == vocab.ME,
+        "rival": rival & ~shown,
+        "outcome": tokens == vocab.SHOW,
+        "shown": shown & (rival | after_rival),
+    }
+    going_on = dealt & (tokens != vocab.PAD) & (tokens != vocab.END)
+    return kinds | {"forced": going_on & ~np.any(list(kinds.values()), axis=0)}
+
+
+def _from_text(tokens: Any) -> Any:
+    lines = [tokens] if isinstance(tokens, str) else tokens
+    if not isinstance(lines, list | tuple) or not all(isinstance(line, str) for line in lines):
+        return tokens
+    hands = [line.split() for line in lines]
+    array = np.zeros((len(hands), max(map(len, hands), default=0)), dtype=np.int64)
+    for game, words in enumerate(hands):
+        for pos, word in enumerate(words):
+            if word not in vocab.TOKEN:
+                raise ValueError(f"game {game}, position {pos}: {word!r} is no token of holdem")
+            array[game, pos] = vocab.TOKEN[word]
+    return array
