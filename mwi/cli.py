@@ -45,36 +45,62 @@ def _train(args: argparse.Namespace) -> Output:
     options = {key: getattr(args, key) for key in given}
     games = None
     if args.games:
-        every_view = {"seat": "all"} if isinstance(world, Holdem) else {}
+        every_view: dict[str, Any] = {"seat": "all"} if isinstance(world, Holdem) else {}
         games = world.read(args.games, skip_invalid=args.skip_invalid, **every_view)
     card = mwi.train_model(world, out, games=games, **options)
-    found = {**card, "out": str(out)} | ({"skipped": games.skipped} if games else {})
+    found = {**card, "out": str(out)}
+    if games is not None:
+        found |= {"skipped": len(games.skipped), "skipped_reasons": games.skipped}
     return found, [_describe(card), *_skipped(games), f"Checkpoint: {out}"]
 
 
 def _report(args: argparse.Namespace) -> Output:
     from mwi.worlds.base import TEST_SEED
     from mwi.worlds.othello.world import Othello
+    from mwi.worlds.poker.world import Holdem
 
     world = mwi.world(read_card(locate(args.model))["world"])
-    if not isinstance(world, Othello):
-        raise ValueError(f"a report needs a model of Othello in mwi's tokens, not of {world.name}")
+    if not isinstance(world, Othello | Holdem):
+        raise ValueError(f"a report needs a model in mwi's own tokens, not of {world.name}")
+    if args.seat and not (args.games and isinstance(world, Holdem)):
+        raise ValueError("--seat goes with a model of holdem and --games")
     _check_page(args.out)
     if args.games:
-        games = world.read(args.games, skip_invalid=args.skip_invalid)
+        seat = {"seat": args.seat} if args.seat else {}
+        games = world.read(args.games, skip_invalid=args.skip_invalid, **seat)
         source = f"from {args.games.name}"
     else:
         games = world.sample(min(args.sample, _MAX_REPORT_GAMES + 1), TEST_SEED)
-        source = "of random play, held out from training"
+        play = "random" if isinstance(world, Othello) else "simulated"
+        source = f"of {play} play, held out from training"
     if len(games) > _MAX_REPORT_GAMES:
         raise ValueError(f"a report takes at most {_MAX_REPORT_GAMES:,} games")
-    if args.show > len(games):
+    if args.show and args.show > len(games):
         raise ValueError(f"--show is {args.show}, and there are {len(games)} games")
 
+    write = _othello_report if isinstance(world, Othello) else _poker_report
+    found, lines = write(args, games, source)
+    return {**found, "out": str(args.out)}, [*lines, *_skipped(games), f"Report: {args.out}"]
+
+
+def _poker_report(args: argparse.Namespace, hands: Any, source: str) -> Output:
+    from mwi.studies.poker.replay import measure
+    from mwi.studies.poker.replay_page import render
+
+    replay = measure(args.model, mwi.load(args.model), hands, source, args.show and args.show - 1)
+    write_bytes(args.out, render(replay).encode(errors="replace"))
+    columns = ["street", "actor", "token", *replay.actions.filter(regex="true|decoded")]
+    return replay.summary(), [
+        f"{args.model} on hand {replay.shown + 1} of {len(hands):,} {source}",
+        replay.actions[columns].to_string(index=False, float_format="{:.2f}".format, na_rep="-"),
+    ]
+
+
+def _othello_report(args: argparse.Namespace, games: mwi.Episodes, source: str) -> Output:
     from mwi.studies.report import measure
     from mwi.studies.report_page import render
 
-    report = measure(args.model, games, source, args.show - 1)
+    report = measure(args.model, games, source, (args.show or 1) - 1)
     write_bytes(args.out, render(report).encode(errors="replace"))
     found, layer = report.summary(), report.best_layer
     lines = [
@@ -91,7 +117,7 @@ def _report(args: argparse.Namespace) -> Output:
             f"{found['games_past_context']} games outgrow the context and are scored as far as "
             f"they fit; {found['positions_past_context']} predictions are left out."
         )
-    return {**found, "out": str(args.out)}, [*lines, *_skipped(games), f"Report: {args.out}"]
+    return found, lines
 
 
 def _study(args: argparse.Namespace) -> Output:
@@ -111,6 +137,9 @@ def _study(args: argparse.Namespace) -> Output:
         f"({row.low:.3f} to {row.high:.3f})"
         for row in claims.itertuples()
     ]
+    if args.name == "poker":
+        summary = studies[0].tables["summary"].query("probe == 'linear'").drop(columns="probe")
+        lines += ["Linear probes:", summary.to_string(index=False, float_format="{:.3f}".format)]
     found = {
         "studies": [study._plain() for study in studies],
         "claims": json.loads(claims.to_json(orient="records")),
@@ -173,19 +202,24 @@ def _parser() -> _Parser:
     command(_list, "list the worlds and the shipped models", "--json")
 
     add = command(
-        _report, "read and edit a model's board, in an HTML report", "classic --games games.pgn"
+        _report,
+        "read a model's board or its poker beliefs, in an HTML report",
+        "classic --games games.pgn",
     )
     add("model", help="a shipped model's name, or a checkpoint's folder")
-    add("--games", type=Path, metavar="FILE", help="transcripts, PGN, .wtb, CSV or token arrays")
+    add("--games", type=Path, metavar="PATH", help="transcripts, PGN, .wtb, CSV, tokens, or PHH")
+    add(
+        "--seat", type=_count, metavar="N", help="in poker, whose view (the first with known cards)"
+    )
     add("--skip-invalid", action="store_true", help="count invalid games and go on")
     add(
         "--sample",
         type=_count,
         default=_SAMPLED_GAMES,
         metavar="N",
-        help="how many random games, without --games (%(default)s)",
+        help="how many sampled games, without --games (%(default)s)",
     )
-    add("--show", type=_count, default=1, metavar="N", help="the game to draw move by move (1)")
+    add("--show", type=_count, metavar="N", help="the game to draw (1; in poker, the longest)")
     add("--out", type=Path, default=Path("report.html"), metavar="FILE", help="(%(default)s)")
 
     add = command(_train, "train a GPT on a world; run it again to resume", "classic --preset tiny")
@@ -207,7 +241,7 @@ def _parser() -> _Parser:
     add("--half", action="store_true", help="store the weights in half precision")
 
     add = command(
-        _study, "ask a MetaOthello question, in an HTML report", "routing --layer 6 --head 2"
+        _study, "ask a question of a model, in an HTML report", "routing --layer 6 --head 2"
     )
     add("name", choices=[*STUDIES, *SUITES], metavar="NAME", help=", ".join([*STUDIES, *SUITES]))
     add("--model", help="a shipped name, a checkpoint, or a file to import (the study's own)")

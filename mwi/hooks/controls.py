@@ -16,7 +16,7 @@ from mwi.models import hooked
 
 @contextmanager
 def untrained(model: Hookable, seed: int) -> Iterator[Hookable]:
-    """One with built-in priors keeps them. Any other has its tensors' entries shuffled in the block.
+    """A twin keeps any built-in priors. Else each tensor's entries are shuffled, in the block.
 
     That keeps every scale, and needs neither the model's initialiser nor a copy: a Bridge has none.
     """

@@ -13,6 +13,7 @@ from mwi.hooks.sites import Hookable, fingerprint
 from mwi.studies.findings import Study
 from mwi.studies.metaothello.subject import Subject
 from mwi.studies.names import STUDIES
+from mwi.studies.poker import study as poker
 
 GAMES = 300
 _FEWEST, _MOST = 12, 5000
@@ -28,29 +29,31 @@ def study(
     layer: int | None = None,
     head: int | None = None,
 ) -> Study:
-    """Run a MetaOthello study on a model, or its name or path; by default, on a shipped one.
+    """Run a study on a model, or its name or path; by default, on a shipped one.
 
-    `n` games or prefixes stand behind each figure. `layer` and `head` name a head for `routing`
-    to steer, in place of the one that it finds.
+    `n` games or prefixes stand behind each figure; in poker, a multiple of it. `layer` and `head`
+    name a head for `routing` to steer, in place of the one that it finds.
     """
     check(name, n)
     entry, options = STUDIES[name], {"layer": layer, "head": head}
     options = {key: value for key, value in options.items() if value is not None}
     if options and name != "routing":
         raise ValueError(f"only routing takes a layer and a head, not {name}")
-    subject = Subject.load(model or entry.models[0], n, world)
-    module, function = entry.function.split(".")
-    panels = getattr(import_module(f"mwi.studies.metaothello.{module}"), function)(
-        subject, **options
-    )
-    settings: dict[str, Any] = {
-        "model": str(subject.source or "a loaded model"),
-        "fingerprint": fingerprint(subject.model),
-        "world": subject.world.name,
-        "variants": "+".join(subject.world.variants),
-        "n": n,
-    }
-    return Study(name, entry.title, settings | options, panels)
+    source, settings = model or entry.models[0], {}
+    if name == "poker":
+        if world not in (None, "holdem"):
+            raise ValueError(f"the poker study is of holdem, not of {world}")
+        loaded, settings["world"] = poker.poker_model(source), "holdem"
+        panels = poker.panels(loaded, n)
+    else:
+        subject = Subject.load(source, n, world)
+        module, function = entry.function.split(".")
+        run = getattr(import_module(f"mwi.studies.metaothello.{module}"), function)
+        loaded, panels = subject.model, run(subject, **options)
+        settings = {"world": subject.world.name, "variants": "+".join(subject.world.variants)}
+    named = str(source) if isinstance(source, str | os.PathLike) else "a loaded model"
+    identity: dict[str, Any] = {"model": named, "fingerprint": fingerprint(loaded)}
+    return Study(name, entry.title, {**identity, **settings, "n": n, **options}, panels)
 
 
 def check(name: str, n: int) -> None:

@@ -39,7 +39,7 @@ class Panel:
 
 _CHARTS: dict[str, Any] = {
     draw.__name__: draw
-    for draw in (charts.curves, charts.bars, charts.heatmap, charts.signed_heatmap)
+    for draw in (charts.curves, charts.bars, charts.points, charts.heatmap, charts.signed_heatmap)
 }
 
 

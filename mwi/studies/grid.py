@@ -64,20 +64,20 @@ class Job:
 
     def run(self, folder: Path) -> list[Study]:
         model: Any = self.model
-        for stage, preset in enumerate(self.presets if self.world else ()):
+        paths = {name: folder / f"{name}-{self.n}.json" for name in self.studies}
+        tabled = bool(paths) and all(path.exists() for path in paths.values())  # needs no weights
+        for stage, preset in enumerate(self.presets if self.world and not tabled else ()):
             seed, out = len(self.presets) * self.seed + stage, folder / f"stage{stage}"
             train_model(
                 str(self.world), out, preset=preset, steps=self.steps, seed=seed, init=model
             )
             model = out
-        found = []
-        for name in self.studies:
-            if not (path := folder / f"{name}-{self.n}.json").exists():
+        for name, path in paths.items():
+            if not path.exists():
                 study = catalogue.study(name, model, n=self.n)
                 study.settings["model"] = self.model or folder.name
                 study.save(path)
-            found.append(load_study(path))
-        return found
+        return [load_study(paths[name]) for name in self.studies]
 
 
 def run_grid(

@@ -37,6 +37,7 @@ STUDIES = {
         "Does the model commit early, and can it be brought back?",
         ("classic+delflank",),
     ),
+    "poker": Entry("study.panels", "Are there beliefs about unseen cards?", ("holdem",)),
 }
 
 SUITES = ("metaothello", "beyond")

@@ -13,7 +13,7 @@ from mwi.studies.names import STUDIES, SUITES
 from mwi.train.shelf import shipped
 
 _TWO_RULES = "classic+nomidflip-6x6"
-_IDENTITY = ["identity", "identity-late"]
+_FOUR_RULES = "classic+nomidflip+delflank+iago-6x6"
 
 
 def run(name: str, **options: Any) -> tuple[list[Study], list[str]]:
@@ -38,7 +38,7 @@ def run(name: str, **options: Any) -> tuple[list[Study], list[str]]:
 
 
 def _paper() -> tuple[list[dict[str, Any]], list[str]]:
-    models = dict.fromkeys(model for entry in STUDIES.values() for model in entry.models)
+    models = STUDIES["quality"].models
     jobs = [
         {"model": model, "studies": [name for name in STUDIES if model in STUDIES[name].models]}
         for model in models
@@ -53,19 +53,16 @@ def _paper() -> tuple[list[dict[str, Any]], list[str]]:
 
 def _beyond() -> list[dict[str, Any]]:
     seeds = [
-        {
-            "world": _TWO_RULES,
-            "seed": seed,
-            "studies": ["quality", "boards", "prior", "ambiguity", "routing"],
-        }
+        {"world": _TWO_RULES, "presets": ["identity"], "seed": seed, "studies": ["routing"]}
         for seed in range(3)
     ]
-    unbalanced = [
+    priors = [
         {
             "world": f"classic:{percent}+nomidflip:{100 - percent}-6x6",
+            "steps": 4000,
             "studies": ["quality", "prior"],
         }
-        for percent in (90, 99)
+        for percent in (50, 90, 99)
     ]
-    four_way = {"world": "classic+nomidflip+delflank+iago-6x6", "studies": ["quality", "boards"]}
-    return [*({**job, "presets": _IDENTITY} for job in seeds + unbalanced), four_way]
+    four_way = {"world": _FOUR_RULES, "steps": 8000, "studies": ["quality", "boards"]}
+    return [*seeds, *priors, four_way]

@@ -22,7 +22,7 @@ def describe(
 ) -> dict[str, Any]:
     """The model's shape, what its training cost, its held-out scores, and the recipe's priors.
 
-    `held_out` stand in for fresh games. `earlier` are the notes of the checkpoint that it went on from.
+    `held_out` stand in for fresh games. `earlier` are the notes of the stage before.
     """
     recipe, world = trainer.recipe, trainer.world
     games = world.sample(_TEST_GAMES, TEST_SEED) if held_out is None else held_out[:_TEST_GAMES]

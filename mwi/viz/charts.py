@@ -10,7 +10,16 @@ import plotly.graph_objects as go
 
 from mwi.viz import theme
 
-_CONTROL_WORDS = ("majority", "untrained", "random", "no edit", "shuffled", "mean", "unaligned")
+_CONTROL_WORDS = (
+    "majority",
+    "untrained",
+    "random",
+    "no edit",
+    "shuffled",
+    "mean",
+    "unaligned",
+    "raw in",
+)
 
 
 def _series(table: pd.DataFrame, by: str) -> Iterator[tuple[str, pd.DataFrame, str]]:
@@ -36,9 +45,8 @@ def curves(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
             legendgroup=name,
             showlegend=False,
         )
-        figure.add_scatter(
-            x=rows[x], y=rows["value"], name=name, legendgroup=name, line_color=colour
-        )
+        line = {"color": colour, "dash": "dot" if name.endswith(", mlp") else None}
+        figure.add_scatter(x=rows[x], y=rows["value"], name=name, legendgroup=name, line=line)
     figure.update_xaxes(title=x, zeroline=False).update_yaxes(title=y_title, hoverformat=".4f")
     return figure.update_layout(hovermode="x unified")
 
@@ -50,6 +58,15 @@ def bars(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
         error = {**spread, "thickness": 1, "color": theme.INK}
         figure.add_bar(x=rows[x], y=rows["value"], name=name, marker_color=colour, error_y=error)
     return figure.update_yaxes(title=y_title, hoverformat=".2f")
+
+
+def points(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
+    figure = go.Figure(layout=theme.LAYOUT)
+    symbols = cycle(["circle", "diamond", "square", "cross"])
+    for name, rows, colour in _series(table, by):
+        marker = {"color": colour, "symbol": next(symbols), "size": 5}
+        figure.add_scatter(x=rows[x], y=rows["value"], name=name, mode="markers", marker=marker)
+    return figure.update_xaxes(title=x).update_yaxes(title=y_title)
 
 
 def heatmap(table: pd.DataFrame, *, x: str, y: str, title: str) -> go.Figure:
@@ -71,6 +88,8 @@ def heatmap(table: pd.DataFrame, *, x: str, y: str, title: str) -> go.Figure:
 def signed_heatmap(table: pd.DataFrame, *, x: str, y: str, centre: float, title: str) -> go.Figure:
     """White at `centre`, with the first row on top."""
     grid = table.pivot(index=y, columns=x, values="value").loc[table[y].unique()]
+    if not pd.api.types.is_numeric_dtype(table[x]):
+        grid = grid[table[x].unique()]
     cells = go.Heatmap(
         x=grid.columns,
         y=grid.index,

@@ -64,7 +64,7 @@ class Episodes:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def __getitem__(self, games: int | slice | ArrayLike) -> Episodes:
+    def __getitem__(self, games: int | slice | ArrayLike) -> Self:
         """Select games. An integer keeps the game axis, so the result still feeds a model."""
         if isinstance(games, tuple):
             raise TypeError("Episodes select whole games; for positions, index games.tokens")

@@ -1,4 +1,4 @@
-"""A Bayesian observer in the hero's seat: its belief about each rival, and the next token's chances.
+"""A Bayesian observer in the hero's seat: its belief about each rival, and what comes next.
 
 Heads-up both are exact. At a larger table each rival is weighed on its own, which ignores that no
 two can hold the same card.
@@ -79,6 +79,7 @@ def _follow(
     seen, board, hole, to_deal = 0, 0, 0, 2
     for pos in range(HOLE, len(tokens)):
         token = tokens[pos]
+        news = token < ME
         if not probs[pos - 1, token] or token == vocab.END:
             return
         if token == vocab.SHOW:
@@ -93,34 +94,35 @@ def _follow(
                 board |= BIT[token - CARD]
                 levels = levels if to_deal else equity.levels(known, board)
             elif not to_deal:
-                hole = np.int64(HOLDING[tokens[HOLE] - CARD, token - CARD])
+                hole = HOLDING[tokens[HOLE] - CARD, token - CARD]
         elif token < ME:
             betting.next_street(state)
             to_deal = 3 if token == FLOP else 1
+        elif token == ME and not naive:
+            own = min(max(levels[hole] + shift, 0), N_LEVELS - 1)
+            for action, chance in enumerate(policy.chances(state, own, own + 1)[0]):
+                probs[pos, ACTION + action] = chance
         elif token < ACTION:
             chances = policy.chances(state, np.int64(0), np.int64(N_LEVELS))
-            rival = rival if token == ME else state.actor
+            _average(chances, _shares(weights[state.actor], levels), probs[pos, ACTION:])
+            if token != ME and rival != state.actor:
+                rival, news = state.actor, True
         else:
-            for holding in range(0 if naive or state.actor == hero else N_HOLDINGS):
-                weights[rival, holding] *= chances[levels[holding], token - ACTION]
+            if state.actor != hero and not naive:
+                _update(weights[rival], levels, chances[:, token - ACTION].copy())
+                news = True
             betting.act(state, token - ACTION)
 
         if to_deal:
             _next_card(weights, hero, seen, probs[pos])
             continue
-        if ME <= token < ACTION:
-            mass = np.zeros(N_LEVELS)
-            if token == ME and not naive:
-                mass[min(max(levels[hole] + shift, 0), N_LEVELS - 1)] = 1
-            else:
-                _share_out(weights[state.actor], levels, mass)
-            for level in range(N_LEVELS):
-                for action in range(N_ACTIONS):
-                    probs[pos, ACTION + action] += mass[level] * chances[level, action]
-        else:
+        if not ME <= token < ACTION:
             probs[pos, _forced(state, hero)] = 1
-        if beliefs.shape[1]:
+        if beliefs.shape[1] and news:
             _believe(weights[rival], levels, beliefs[pos])
+        else:
+            for entry in range(beliefs.shape[1]):
+                beliefs[pos, entry] = beliefs[pos - 1, entry]
 
 
 @njit(cache=True)
@@ -153,30 +155,54 @@ def _next_card(
 
 
 @njit(cache=True)
-def _share_out(
+def _update(
     weights: Float[np.ndarray, " holding"],
     levels: Int[np.ndarray, " holding"],
-    mass: Float[np.ndarray, " level"],
+    likelihoods: Float[np.ndarray, " level"],
 ) -> None:
     for holding in range(N_HOLDINGS):
-        mass[levels[holding]] += weights[holding]
-    total = mass.sum()
-    for level in range(N_LEVELS):
-        mass[level] /= total
+        weights[holding] *= likelihoods[levels[holding]]
 
 
 @njit(cache=True)
+def _shares(
+    weights: Float[np.ndarray, " holding"], levels: Int[np.ndarray, " holding"]
+) -> Float[np.ndarray, " level"]:
+    # Neighbours often have one level. In three sums, none has to wait for the last addition.
+    sums = np.zeros((3, N_LEVELS))
+    for first in range(0, N_HOLDINGS, 3):
+        for lane in range(3):
+            sums[lane, levels[first + lane]] += weights[first + lane]
+    total = sums.sum()
+    for level in range(N_LEVELS):
+        sums[0, level] = (sums[0, level] + sums[1, level] + sums[2, level]) / total
+    return sums[0]
+
+
+@njit(cache=True)
+def _average(
+    chances: Float[np.ndarray, "level action"],
+    shares: Float[np.ndarray, " level"],
+    probs: Float[np.ndarray, " token"],
+) -> None:
+    for level in range(N_LEVELS):
+        for action in range(N_ACTIONS):
+            probs[action] += shares[level] * chances[level, action]
+
+
+@njit(cache=True, fastmath={"reassoc"})
 def _believe(
     weights: Float[np.ndarray, " holding"],
     levels: Int[np.ndarray, " holding"],
     belief: Float[np.ndarray, " width"],
 ) -> None:
     if len(belief) == N_HOLDINGS:
-        total = weights.sum()
+        total = 0.0
+        for holding in range(N_HOLDINGS):
+            total += weights[holding]
         for holding in range(N_HOLDINGS):
             belief[holding] = weights[holding] / total
     else:
-        mass, each = np.zeros(N_LEVELS), N_LEVELS // len(belief)
-        _share_out(weights, levels, mass)
+        shares, each = _shares(weights, levels), N_LEVELS // len(belief)
         for bucket in range(len(belief)):
-            belief[bucket] = mass[bucket * each : (bucket + 1) * each].sum()
+            belief[bucket] = shares[bucket * each : (bucket + 1) * each].sum()

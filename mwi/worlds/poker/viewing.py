@@ -73,9 +73,8 @@ def _outcome(hand: History, hero: int, rivals: list[int]) -> list[int]:
     """From the cards seen and who mucked, and left out where those do not settle it."""
 
     def strength(holding: Cards) -> int | None:
-        if not _whole(holding) or None in hand.board:
-            return None
-        return cards.strength(int(cards.BIT[[*holding, *hand.board]].sum()))
+        known = [card for card in (*holding, *hand.board) if card is not None]
+        return cards.strength(int(cards.BIT[known].sum())) if len(known) == 7 else None
 
     win, tie, lose = range(vocab.WIN, MUCK)
     contesting = [seat for seat in rivals if hand.shown.get(seat) != []]

@@ -47,6 +47,11 @@ def is_rival(tokens: np.ndarray) -> np.ndarray:
     return (tokens >= P1) & (tokens < ACTION)
 
 
+def is_actor(tokens: np.ndarray) -> np.ndarray:
+    """Of an action, and not of cards shown."""
+    return (is_rival(tokens) | (tokens == ME)) & ~from_show_on(tokens)
+
+
 def streets(tokens: np.ndarray) -> np.ndarray:
     """At each position, from 0 before the flop to 3 on the river."""
     return ((tokens >= FLOP) & (tokens < ME)).cumsum(-1)

@@ -139,7 +139,7 @@ class Holdem(World):
 
     def _loss_weights(self, games: Episodes) -> Float[np.ndarray, "game pos"]:
         rows = next_kinds(self._tokens(games))
-        return sum(weight * rows[kind] for kind, weight in _LOSS_WEIGHTS.items())
+        return np.select([rows[kind] for kind in _LOSS_WEIGHTS], [*_LOSS_WEIGHTS.values()])
 
     def _sample_telling(self, n: int, seed: int, lean: float) -> Episodes:
         tokens = simulate.hands(n, seed, lively=True)[1]

@@ -25,7 +25,7 @@ def heads_up(hands):
 
 
 def policy(state, n_raises):
-    """The manual's formula, on pokerkit's account of the table. It gives each action's amount too."""
+    """The manual's formula, on pokerkit's account of the table."""
     call, pot, top = state.checking_or_calling_amount, state.total_pot_amount, max(state.bets)
     most = state.bets[state.actor_index] + state.stacks[state.actor_index]
     totals = [top + percent * (pot + call) // 100 for percent in (25, 50, 100, 200)]
@@ -49,7 +49,7 @@ def decisions(hand):
             board = [NAMES.index(repr(card)) for (card,) in state.board_cards]
             n_raises = sum(type(op).__name__.startswith("Completion") for op in state.operations)
             found.append((policy(state, n_raises), equity.levels(equity.table(), BIT[board].sum())))
-    actors = np.flatnonzero((tokens >= ME) & (tokens < ACTION) & ~vocab.from_show_on(tokens))
+    actors = np.flatnonzero(vocab.is_actor(tokens))
     return zip(actors, found, strict=False)
 
 

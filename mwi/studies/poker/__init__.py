@@ -1,0 +1,1 @@
+"""Does a transformer hold beliefs about cards that it cannot see?"""

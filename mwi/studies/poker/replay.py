@@ -1,0 +1,150 @@
+"""One hand, action by action: what is true beside what linear probes read from the model."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+
+from mwi import inputs, stats
+from mwi.hooks.sites import Hookable
+from mwi.studies.poker import readout
+from mwi.studies.poker.cases import Cases
+from mwi.studies.poker.decoding import HANDS, MODEL, TASKS, UNTRAINED, Decoded, decode, vectors
+from mwi.studies.poker.updating import strength
+from mwi.worlds.base import Episodes, Target
+from mwi.worlds.poker import vocab, writing
+from mwi.worlds.poker.observer import N_BUCKETS
+from mwi.worlds.poker.world import Hands, Holdem
+
+PROBE_SIZE = 40
+_LABELS = {"equity": ("equity", {}), "belief": ("belief_buckets", {"multiway": True})}
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    name: str
+    card: dict[str, Any]
+    hands: Hands
+    source: str
+    shown: int
+    actions: pd.DataFrame
+    """A row for each action of the shown hand, with what held just before it."""
+    beliefs: dict[str, Float[np.ndarray, "action bucket"]]
+    scores: pd.DataFrame
+    """Of the probes, on simulated hands and on the given ones."""
+
+    @property
+    def past_context(self) -> int:
+        return int(self.hands.mask[:, self.card["config"]["n_ctx"] :].any(1).sum())
+
+    def summary(self) -> dict[str, Any]:
+        def plain(table: pd.DataFrame) -> Any:
+            return json.loads(table.to_json(orient="records"))
+
+        beliefs = {f"{kind}_belief": rows.tolist() for kind, rows in self.beliefs.items()}
+        return {
+            "model": self.name,
+            "world": self.hands.world.name,
+            "games": len(self.hands),
+            "games_past_context": self.past_context,
+            "skipped": len(self.hands.skipped),
+            "skipped_reasons": self.hands.skipped,
+            "shown": self.shown + 1,
+            "actions": plain(self.actions.assign(**beliefs)),
+            "scores": plain(self.scores),
+        }
+
+
+@torch.no_grad()
+def measure(name: str, model: Any, hands: Hands, source: str, shown: int | None) -> Replay:
+    """By default it shows the longest hand in which the hero's cards are known."""
+    fitting = inputs.cut(hands, model.cfg.n_ctx)
+    if shown is None:
+        known = _at_actions("equity", fitting).mask.sum(1)
+        shown = int((known if known.any() else hands.mask.sum(1)).argmax())
+    decoded = {label: _probes(model, label) for label in _LABELS}
+    actions, beliefs = _actions(model, hands[shown], decoded)
+    scores = {label: _scores(model, label, found, fitting) for label, found in decoded.items()}
+    return Replay(
+        name, model.card, hands, source, shown, actions, beliefs, stats.stack(scores, "label")
+    )
+
+
+def _at_actions(label: str, hands: Episodes) -> Cases:
+    name, options = _LABELS[label]
+    return Cases.of(hands, name, everywhere=True, **options).only(vocab.is_actor(hands.tokens))
+
+
+def _sampled(label: str, n: int, seed: int) -> Cases:
+    return _at_actions(label, Holdem().sample(HANDS[seed] * n, seed))
+
+
+def _probes(model: Hookable, label: str) -> Decoded:
+    """Unlike the study's, these are fitted at every seat's turn, at tables of every size."""
+    task = TASKS[label]._replace(cases=partial(_sampled, label))
+    return decode(model, task, PROBE_SIZE, kinds=("linear",), arms=(MODEL, UNTRAINED))
+
+
+def _scores(model: Hookable, label: str, found: Decoded, hands: Episodes) -> pd.DataFrame:
+    tables = {"simulated": found.table.query("chosen")}
+    if hands.origins is not None and (given := _at_actions(label, hands)).mask.sum() > 2:
+        arms = {}
+        for (_, arm), (probe, layer) in found.readers.items():
+            table = TASKS[label].score(given, readout.read(probe, vectors(model, arm, given)))
+            arms[arm] = table[table["layer"] == layer]
+        tables["given"] = stats.stack(arms, "arm")
+    table = stats.stack(tables, "hands").query("street == 'all'")
+    columns = ["hands", "arm", "layer", "measure", "value", "low", "high"]
+    return table.assign(measure=TASKS[label].measure)[columns]
+
+
+def _actions(
+    model: Any, hand: Hands, decoded: dict[str, Decoded]
+) -> tuple[pd.DataFrame, dict[str, Float[np.ndarray, "action bucket"]]]:
+    tokens = hand.tokens[0]
+    turns = vocab.is_actor(hand.tokens) & (np.arange(len(tokens)) < model.cfg.n_ctx)
+    at, words = np.flatnonzero(turns), np.take(vocab.VOCAB, tokens)
+    equity = hand.labels("equity")[0, at]
+    # A model has never seen MUCK for a card, so nothing is decoded where cards are unknown.
+    readable = Cases(hand, Target(turns, turns & ~np.isnan(hand.labels("equity")), "numbers"))
+    guesses = {"equity": np.full(len(at), np.nan), "belief": np.full((len(at), N_BUCKETS), np.nan)}
+    for label in guesses if readable.mask.any() else ():
+        reader = decoded[label].readers["linear", MODEL]
+        guesses[label][~np.isnan(equity)] = reader.read(readable.activations(model))
+
+    beliefs = {
+        "true": hand.labels("belief_buckets", multiway=True)[0, at],
+        "decoded": guesses["belief"],
+    }
+    dealt = (vocab.is_card(tokens) | (tokens == vocab.MUCK)).nonzero()[0][2:]
+    rivals = [word if word != "ME" else None for word in words[at]]
+    first_rival = "P2" if tokens[2] == vocab.AT1 else "P1"
+    table = pd.DataFrame(
+        {
+            "street": np.take(vocab.STREETS, vocab.streets(tokens)[at]),
+            "board": [" ".join(words[dealt[dealt < pos]]) for pos in at],
+            "actor": words[at],
+            "action": _as_written(hand)[: len(at)],
+            "token": words[at + 1],
+            "true_equity": equity,
+            "decoded_equity": guesses["equity"].clip(0, 1),
+            "rival": pd.Series(rivals, dtype="string").ffill().fillna(first_rival),
+            "true_strength": strength(beliefs["true"]),
+            "decoded_strength": strength(beliefs["decoded"]),
+        }
+    )
+    return table, beliefs
+
+
+def _as_written(hand: Hands) -> list[str]:
+    assert hand._sources is not None  # it was sampled or read
+    (fields,) = writing.fields(hand._sources)
+    entries = [(entry, entry.partition("#")[0].split()) for entry in fields["actions"]]
+    return [entry for entry, words in entries if words[1:2] in (["f"], ["cc"], ["cbr"])]

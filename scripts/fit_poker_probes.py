@@ -1,0 +1,24 @@
+"""Fit linear probes and keep them beside a holdem model: fit_poker_probes.py MODEL."""
+
+import sys
+from dataclasses import replace
+
+import mwi
+from mwi.hooks import sites
+from mwi.hooks.probes import probe_path
+from mwi.studies.catalogue import GAMES
+from mwi.studies.poker import decoding, readout
+from mwi.worlds.base import FIT_SEED
+
+(name,) = sys.argv[1:]
+model = mwi.load(name)
+made_on = {"fingerprint": sites.fingerprint(model), "processing": sites.processing(model)}
+for label, draw in {
+    "category": decoding.TASKS["category"].cases,
+    "equity": decoding.TASKS["equity"].cases,
+    "belief_buckets": decoding.TASKS["belief"].cases,
+    "posterior_equity": decoding.posterior_equity,
+}.items():
+    cases = draw(GAMES, FIT_SEED)
+    probe = readout.fit(cases.activations(model), cases.target, "linear")
+    replace(probe, label=label, **made_on).save(probe_path(name, label))
