@@ -40,4 +40,4 @@ def untrained(model: Hookable, seed: int) -> Iterator[Hookable]:
 
 def _has_priors(model: Any) -> bool:
     world = inputs.world_of(model)
-    return model.card.get("tied") or (world is not None and world._token_parts() is not None)
+    return model.card.get("tied") or (world is not None and bool(world._token_parts()))

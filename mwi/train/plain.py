@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,10 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from mwi.train.config import EPS, Config
+
+_EMBED = 0.5
+_MATCH = 5.0
+"""The attention logit, at the start, between tokens that are alike."""
 
 
 class _SquaredReLU(torch.autograd.Function):
@@ -35,7 +40,7 @@ class PlainGPT(nn.Module):
         self,
         cfg: Config,
         rng: torch.Generator,
-        parts: Float[np.ndarray, "vocab part"] | None = None,
+        parts: Sequence[Float[np.ndarray, "vocab _"]] = (),
     ) -> None:
         super().__init__()
         self.cfg = cfg
@@ -47,29 +52,34 @@ class PlainGPT(nn.Module):
             self.weights[name] = nn.Parameter(start)
             self.register_parameter(name.replace(".", "/"), self.weights[name])
         self.shared = None
-        if parts is not None:
+        if parts:
             self.parts: Tensor
-            self.register_buffer("parts", torch.from_numpy(parts), persistent=False)
-            self.shared = nn.Parameter(self._start_alike(rng))
+            self.register_buffer("parts", torch.from_numpy(np.hstack(parts)), persistent=False)
+            self.shared = nn.Parameter(self._start_alike([part.shape[1] for part in parts], rng))
 
     @torch.no_grad()
-    def _start_alike(self, rng: torch.Generator) -> Float[Tensor, "2 part d"]:
-        """Draw the parts' vectors, and start the first layer attending to tokens that share one.
+    def _start_alike(self, sizes: list[int], rng: torch.Generator) -> Float[Tensor, "2 value d"]:
+        """Draw the shared vectors, and start each head of layer 0 matching tokens by one part.
 
         Keys equal to queries do that (Trockman and Kolter, 2023). From small random weights, a
-        poker model stays for long on a plateau where it cannot see a pair.
+        poker model stays for long on a plateau where it sees no pair and no flush.
         """
         w, cfg = self.weights, self.cfg
-        shared = torch.randn(2, self.parts.shape[1], cfg.d_model, generator=rng)
-        w["embed.W_E"].normal_(std=0.5, generator=rng)[self.parts.any(1)] *= 0.1
-        w["pos_embed.W_pos"].normal_(std=0.25, generator=rng)
+        into, out = torch.randn(2, sum(sizes), cfg.d_model, generator=rng)
+        w["embed.W_E"].normal_(std=_EMBED, generator=rng)[self.parts.any(1)] *= 0.1
+        w["pos_embed.W_pos"].normal_(std=_EMBED / 2, generator=rng)
         for name, weight in w.items():
             if name.endswith(("W_Q", "W_K", "W_V", "W_in")):
                 weight.normal_(std=0.64 / cfg.d_model**0.5, generator=rng)
-        own_logit = 10  # of a token for itself
-        spread = (own_logit / cfg.d_model / cfg.d_head**0.5) ** 0.5
-        w["blocks.0.attn.W_K"].copy_(w["blocks.0.attn.W_Q"].normal_(std=spread, generator=rng))
-        return shared * torch.tensor([0.5, 0.02])[:, None, None]
+        # Each reads 1 for its own value and 0 for any other, once the embedding is normalised.
+        readers = (torch.linalg.pinv(into) * (len(sizes) + 0.25) ** 0.5).split(sizes, 1)
+        for head, reader in zip(range(cfg.n_heads), cycle(readers)):
+            codes = nn.init.orthogonal_(torch.empty(reader.shape[1], cfg.d_head), generator=rng)
+            for side in ("W_Q", "W_K"):
+                w[f"blocks.0.attn.{side}"][head] = (
+                    reader @ codes * (_MATCH * cfg.d_head**0.5) ** 0.5
+                )
+        return torch.stack([_EMBED * into, 0.02 * out])
 
     def _summed(self) -> Mapping[str, Tensor]:
         if self.shared is None:

@@ -114,13 +114,14 @@ PRESETS = {
 }
 
 _HOLDEM = Recipe(
-    12_000,
+    10_000,
     48,
     n_layers=5,
     d_model=128,
     d_mlp=384,
-    muon_rate=0.005,
-    adam_rate=0.008,
+    muon_rate=0.004,
+    adam_rate=0.004,
+    weight_decay=0.05,
     curriculum_share=0,
     telling_share=0.8,
     shard_tokens=768,
@@ -131,7 +132,7 @@ _OWN_PRESETS = {
         "tiny": replace(
             _HOLDEM, steps=700, games_per_step=32, n_layers=3, n_heads=4, d_model=64, d_mlp=192
         ),
-        "short": replace(_HOLDEM, steps=4000),
+        "short": replace(_HOLDEM, steps=3000),
         "laptop": _HOLDEM,
     }
 }

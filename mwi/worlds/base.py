@@ -149,9 +149,9 @@ class World(ABC):
         """How much the token after each position counts in training. At 0 it is not scored."""
         return np.ones(games.mask.shape)
 
-    def _token_parts(self) -> Float[np.ndarray, "vocab part"] | None:
-        """What tokens have in common, such as a rank, for their embeddings to share."""
-        return None
+    def _token_parts(self) -> tuple[Float[np.ndarray, "vocab _"], ...]:
+        """Each part of a token that others share, such as its rank, one-hot."""
+        return ()
 
     def _disguised(self, games: Episodes, rng: np.random.Generator) -> Episodes:
         """The same games under a random symmetry, for when they are trained on again."""

@@ -18,6 +18,8 @@ DEALT = (0, 3, 4, 5)
 """The size of the board on each street."""
 _MAX_ACTIONS = 64
 _DAMPING = 0.15
+_ORDINARY_HOLE = 0.6
+"""The chance that a hero's card ignores the stripping, so that it matters whether it fits."""
 
 Record: TypeAlias = Any
 RECORD = np.dtype(
@@ -76,18 +78,16 @@ def _draw(rng: np.random.Generator, deck: int) -> int:
 
 @njit(cache=True)
 def _stripped(rng: np.random.Generator) -> int:
-    """A deck of two suits, of a run of ranks or of a few ranks; or, half the time, a whole one."""
-    kind, deck, every_suit = _below(rng, 6), 0, 1 | 1 << 13 | 1 << 26 | 1 << 39
+    """A third each: one suit and four other cards, a run of six ranks, and the whole deck."""
+    kind, deck = _below(rng, 3), 0
     if kind == 0:
-        while cards.count(deck) < 26:
-            deck |= cards.SUIT << 13 * _below(rng, 4)
+        deck = cards.SUIT << 13 * _below(rng, 4)
+        while cards.count(deck) < 17:
+            deck |= BIT[_below(rng, 52)]
     elif kind == 1:
         lowest = _below(rng, 9) - 1
         for rank in range(lowest, lowest + 6):
-            deck |= every_suit << rank % 13
-    elif kind == 2:
-        while cards.count(deck) < 24:
-            deck |= every_suit << _below(rng, 13)
+            deck |= (1 | 1 << 13 | 1 << 26 | 1 << 39) << rank % 13
     return deck or 2**52 - 1
 
 
@@ -97,7 +97,7 @@ def _deal(rng: np.random.Generator, lively: bool, record: Record) -> None:
     record.depth, record.hero = _below(rng, len(STACKS)), _below(rng, record.seats)
     deck, own = 2**52 - 1, _stripped(rng) if lively else 2**52 - 1
     for slot in range(7):
-        card = _draw(rng, deck & own)
+        card = _draw(rng, deck if slot < 2 and rng.random() < _ORDINARY_HOLE else deck & own)
         deck ^= BIT[card]
         if slot < 2:
             record.holes[record.hero, slot] = card

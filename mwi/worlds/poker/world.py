@@ -145,10 +145,11 @@ class Holdem(World):
         tokens = simulate.hands(n, seed, lively=True)[1]
         return Episodes(self, tokens, tokens != vocab.PAD)
 
-    def _token_parts(self) -> Float[np.ndarray, "vocab part"]:
-        parts, deck = np.zeros((len(self.vocab), 17), dtype=np.float32), np.arange(52)
-        parts[vocab.CARD + deck, deck // 4], parts[vocab.CARD + deck, 13 + deck % 4] = 1, 0.4
-        return parts
+    def _token_parts(self) -> tuple[Float[np.ndarray, "vocab _"], ...]:
+        card = np.arange(len(VOCAB))[:, None] - vocab.CARD
+        ranks = card // 4 == np.arange(13)
+        suits = (card % 4 == np.arange(4)) & ranks.any(1)[:, None]
+        return ranks.astype(np.float32), suits.astype(np.float32)
 
     def _disguised(self, games: Episodes, rng: np.random.Generator) -> Episodes:
         suits = rng.permuted(np.tile(np.arange(4), (len(games), 1)), axis=1)
@@ -163,12 +164,12 @@ class Holdem(World):
         weights = ", ".join(f"{kind} {weight:g}" for kind, weight in _LOSS_WEIGHTS.items())
         telling = (
             f"{telling_share:.0%} of hands were mostly heads-up, with fewer folds and all-ins than "
-            "the policy's; in half of those, the hero's cards and the board came from a stripped "
-            "deck. The targets still assume the policy."
+            "the policy's; in two thirds of those, the board and some of the hero's cards came "
+            "from a stripped deck. The targets still assume the policy."
         )
         return [
             "A card's embedding is the sum of its rank's, its suit's and its own, and the first "
-            "layer starts out attending to cards of the same rank. Both are priors.",
+            "layer starts out attending to cards of the same rank or suit. Both are priors.",
             f"The header and the deal carry no loss. The other tokens weigh: {weights}.",
             *[telling] * bool(telling_share),
         ]
