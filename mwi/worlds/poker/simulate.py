@@ -17,6 +17,9 @@ from mwi.worlds.poker.vocab import CARD, MAX_SEATS, N_CTX, STACKS
 DEALT = (0, 3, 4, 5)
 """The size of the board on each street."""
 _MAX_ACTIONS = 64
+_DECK, _EVERY_SUIT = 2**52 - 1, int(BIT[:4].sum())
+_SUITED, _RUN, _FEW_RANKS, _WHOLE = range(4)
+_KIND_SHARES = np.cumsum([0.25, 0.35, 0.15])
 _DAMPING = 0.15
 _ORDINARY_HOLE = 0.6
 """The chance that a hero's card ignores the stripping, so that it matters whether it fits."""
@@ -77,25 +80,29 @@ def _draw(rng: np.random.Generator, deck: int) -> int:
 
 
 @njit(cache=True)
-def _stripped(rng: np.random.Generator) -> int:
-    """A third each: one suit and four other cards, a run of six ranks, and the whole deck."""
-    kind, deck = _below(rng, 3), 0
-    if kind == 0:
+def _stripped(rng: np.random.Generator, kind: int) -> int:
+    """A deck that favours flushes, straights or sets; any other kind is whole."""
+    deck = 0
+    if kind == _SUITED:
         deck = cards.SUIT << 13 * _below(rng, 4)
         while cards.count(deck) < 17:
             deck |= BIT[_below(rng, 52)]
-    elif kind == 1:
+    elif kind == _RUN:
         lowest = _below(rng, 9) - 1
         for rank in range(lowest, lowest + 6):
-            deck |= (1 | 1 << 13 | 1 << 26 | 1 << 39) << rank % 13
-    return deck or 2**52 - 1
+            deck |= _EVERY_SUIT << rank % 13
+    elif kind == _FEW_RANKS:
+        while cards.count(deck) < 16:
+            deck |= _EVERY_SUIT << _below(rng, 13)
+    return deck or _DECK
 
 
 @njit(cache=True)
 def _deal(rng: np.random.Generator, lively: bool, record: Record) -> None:
     record.seats = 2 if rng.random() < (0.9 if lively else 0.5) else 3 + _below(rng, 4)
     record.depth, record.hero = _below(rng, len(STACKS)), _below(rng, record.seats)
-    deck, own = 2**52 - 1, _stripped(rng) if lively else 2**52 - 1
+    kind = np.searchsorted(_KIND_SHARES, rng.random()) if lively else _WHOLE
+    deck, own = _DECK, _stripped(rng, kind)
     for slot in range(7):
         card = _draw(rng, deck if slot < 2 and rng.random() < _ORDINARY_HOLE else deck & own)
         deck ^= BIT[card]
@@ -103,6 +110,8 @@ def _deal(rng: np.random.Generator, lively: bool, record: Record) -> None:
             record.holes[record.hero, slot] = card
         else:
             record.board[slot - 2] = card
+            if kind == _RUN:  # and no pair on the board
+                own &= ~(_EVERY_SUIT << card // 4)
     for seat in range(record.seats):
         for slot in range(2 * (seat != record.hero)):
             record.holes[seat, slot] = _draw(rng, deck)

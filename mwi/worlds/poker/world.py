@@ -164,7 +164,7 @@ class Holdem(World):
         weights = ", ".join(f"{kind} {weight:g}" for kind, weight in _LOSS_WEIGHTS.items())
         telling = (
             f"{telling_share:.0%} of hands were mostly heads-up, with fewer folds and all-ins than "
-            "the policy's; in two thirds of those, the board and some of the hero's cards came "
+            "the policy's; in three quarters of those, the board and some of the hero's cards came "
             "from a stripped deck. The targets still assume the policy."
         )
         return [
