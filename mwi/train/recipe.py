@@ -93,6 +93,9 @@ PRESETS = {
         dispute_weight=16,
         telling_share=0.5,
     ),
+    "finish": Recipe(
+        2500, 24, tied_across_tokens=True, muon_rate=0.002, adam_rate=0.002, curriculum_share=0
+    ),
     "laptop": Recipe(30_000, 16),
     # The MetaOthello paper's model and optimiser, for as many steps as 250 epochs of 16M games.
     "paper": Recipe(
