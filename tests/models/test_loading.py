@@ -31,7 +31,10 @@ def test_shipped_models_meet_their_targets_on_fresh_games(name, alpha, board, re
     assert mwi.score_edits(model, probe, games).error_removed >= removed
 
 
-@pytest.mark.parametrize("name", [name for name in shipped() if not name.startswith("classic-")])
+OTHELLO = [name for name in shipped() if name != "holdem"]
+
+
+@pytest.mark.parametrize("name", [name for name in OTHELLO if not name.startswith("classic-")])
 def test_a_shipped_model_scores_as_its_card_says_and_has_a_probe_for_each_variant(name):
     model, world = mwi.load(name), mwi.world(name)
     games, alpha = world.sample(40, seed=0), model.card["metrics"]["alpha"]
@@ -50,12 +53,13 @@ def test_a_shipped_model_is_a_hooked_transformer_with_the_trainers_logits(name):
         model = mwi.load(name)
     assert torch.equal(torch.get_rng_state(), state)
     assert type(model) is HookedTransformer
-    assert (model.cfg.n_layers, model.cfg.n_heads) == (8, 8)
+    assert (model.cfg.n_layers, model.cfg.n_heads) == (8 if name in OTHELLO else 5, 8)
 
     world = mwi.world(model.card["world"])
     trainers = build(Recipe(**model.card["recipe"]), world, seed=0)
     trainers.restore(checkpoint.read(DATA / name).weights)
-    if len(trainers.rows) > 1:  # a sum of two tables, once rounded, is only nearly such a sum
+    # A sum of two tables, once rounded, is only nearly such a sum.
+    if name in OTHELLO and len(trainers.rows) > 1:
         exported = trainers.export()
         for key, weight in (("embed.W_E", model.W_E), ("unembed.W_U", model.W_U)):
             assert (weight - exported[key]).abs().max() <= 2**-10 * weight.abs().max()

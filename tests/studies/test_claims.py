@@ -1,4 +1,7 @@
+import shutil
+
 import mwi
+from mwi.cli import main
 from mwi.studies import suites
 from mwi.studies.grid import Job
 from mwi.studies.metaothello import claims
@@ -10,6 +13,16 @@ def test_the_stored_studies_are_those_of_the_shipped_models():
     jobs = [Job(**job) for job in suites._paper()[0]]
     wanted = {f"{job.name}/{study}-{job.n}.json" for job in jobs for study in job.studies}
     assert {f"{path.parent.name}/{path.name}" for path in DATA.glob("studies/*/*")} == wanted
+
+
+def test_the_tables_beyond_the_paper_are_reported_without_training(tmp_path):
+    keep = shutil.copytree(DATA / "beyond", tmp_path / "beyond")
+    stored = sorted(keep.glob("*/*"))
+    jobs = [Job(**job) for job in suites._beyond()]
+    wanted = [keep / job.name / f"{study}-{job.n}.json" for job in jobs for study in job.studies]
+    assert stored == sorted(wanted)
+    assert main(["study", "beyond", "--keep", str(keep), "--out", f"{tmp_path}/b.html"]) == 0
+    assert sorted(keep.glob("*/*")) == stored
 
 
 def test_the_manual_gives_the_verdicts_that_follow_from_them():

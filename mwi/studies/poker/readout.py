@@ -20,7 +20,7 @@ from mwi.hooks.wrapping import Wrapped, wrap
 from mwi.worlds.base import Target
 
 _L2 = 0.1
-_EPOCHS = 12
+_EPOCHS = {"linear": 30, "mlp": 12}
 
 
 def fit(
@@ -30,8 +30,8 @@ def fit(
     truth = target.values[target.mask]
     truth = np.random.default_rng(0).permutation(truth) if shuffled else truth
     listed = replace(target, values=truth[:, None], mask=np.ones((len(truth), 1), dtype=bool))
-    kind = "logistic" if kind == "linear" and target.kind != "numbers" else kind
-    return train_probe(*_served(vectors), listed, kind=kind, l2=_L2, epochs=_EPOCHS)
+    fitter = "logistic" if kind == "linear" and target.kind != "numbers" else kind
+    return train_probe(*_served(vectors), listed, kind=fitter, l2=_L2, epochs=_EPOCHS[kind])
 
 
 def read(
