@@ -188,7 +188,7 @@ def verdicts(studies: Iterable[Study]) -> pd.DataFrame:
     rows, studies = [], list(studies)
     for claim in CLAIMS:
         for study in studies:
-            if (study.name, study.settings["variants"]) != (claim.study, claim.pair):
+            if (study.name, study.settings.get("variants")) != (claim.study, claim.pair):
                 continue
             table = study.tables[claim.table]
             ours = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -123,6 +124,9 @@ def _kl_left(
 
 def _raising(found: Mapping[str, Float[np.ndarray, "case shift action"]]) -> pd.DataFrame:
     raising = np.stack([probs[..., CALL + 1 :].sum(2) for probs in found.values()], 1)
-    axes = {"arm": [*found], "added equity": [shift / N_LEVELS for shift in (0, *_SHIFTS)]}
+    axes: dict[str, list[Any]] = {
+        "arm": [*found],
+        "added equity": [shift / N_LEVELS for shift in (0, *_SHIFTS)],
+    }
     table = stats.means(raising - raising[..., :1], axes)
     return table.sort_values("added equity", kind="stable")
