@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from mwi.worlds.registry import mixture as mixture
     from mwi.worlds.registry import world as world
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _MODULES = {
     "Episodes": "worlds.base",

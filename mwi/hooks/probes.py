@@ -259,7 +259,9 @@ def load_probe(
     alone = variant is not None and registry.is_only(variant, card["world"])
     path = probe_path(model, label, None if alone else variant)
     if not path.is_file():
-        raise FileNotFoundError(f"{model} has no {path.name}; fit one with mwi.train_probe")
+        kept = sorted(file.name.rsplit(".", 2)[0] for file in path.parent.glob("*.probe.*"))
+        hint = f", or use one of {', '.join(kept)}" * bool(kept)
+        raise FileNotFoundError(f"{model} has no {path.name}; fit one with mwi.train_probe{hint}")
     probe = Probe(**probe_files.read(path))
     if probe.fingerprint != card["fingerprint"]:
         raise ValueError(f"{path} was fitted on other weights than those beside it")

@@ -23,11 +23,14 @@ _CONTROL_WORDS = (
 
 
 def _series(table: pd.DataFrame, by: str) -> Iterator[tuple[str, pd.DataFrame, str]]:
-    """Each group with its colour. Controls are grey."""
+    """Each group with its colour. Controls are grey, and an arm's two kinds of probe match."""
     greys, colours = cycle(theme.CONTROLS), cycle(theme.SERIES)
+    given: dict[str, str] = {}
     for key, rows in table.groupby(by, sort=False):
-        is_control = any(word in str(key) for word in _CONTROL_WORDS)
-        yield str(key), rows, next(greys if is_control else colours)
+        arm = str(key).removesuffix(", linear").removesuffix(", mlp")
+        if arm not in given:
+            given[arm] = next(greys if any(word in arm for word in _CONTROL_WORDS) else colours)
+        yield str(key), rows, given[arm]
 
 
 def curves(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
@@ -56,7 +59,8 @@ def bars(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
     for name, rows, colour in _series(table, by):
         spread = {"array": rows["high"] - rows["value"], "arrayminus": rows["value"] - rows["low"]}
         error = {**spread, "thickness": 1, "color": theme.INK}
-        figure.add_bar(x=rows[x], y=rows["value"], name=name, marker_color=colour, error_y=error)
+        marker = {"color": colour, "pattern_shape": "/" if name.endswith(", mlp") else ""}
+        figure.add_bar(x=rows[x], y=rows["value"], name=name, marker=marker, error_y=error)
     return figure.update_yaxes(title=y_title, hoverformat=".2f")
 
 

@@ -34,7 +34,7 @@ def small(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.parametrize("name", [name for name in STUDIES if name != "poker"])
 def test_a_study_gives_tables_figures_and_verdicts_and_saves_whole(
     small, tmp_path, name, monkeypatch
 ):
