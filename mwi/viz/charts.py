@@ -66,7 +66,7 @@ def bars(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
 
 def points(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
     figure = go.Figure(layout=theme.LAYOUT)
-    symbols = cycle(["circle", "diamond", "square", "cross"])
+    symbols = cycle(["circle", "diamond", "square", "cross", "x"])  # one more than the colours
     for name, rows, colour in _series(table, by):
         marker = {"color": colour, "symbol": next(symbols), "size": 5}
         figure.add_scatter(x=rows[x], y=rows["value"], name=name, mode="markers", marker=marker)
@@ -105,4 +105,5 @@ def signed_heatmap(table: pd.DataFrame, *, x: str, y: str, centre: float, title:
     )
     figure = go.Figure(cells, layout=theme.LAYOUT).update_layout(height=max(360, 12 * len(grid)))
     figure.update_xaxes(title=x, zeroline=False, dtick=1 if grid.shape[1] <= 16 else None)
+    figure.update_xaxes(automargin=True).update_yaxes(automargin=True)
     return figure.update_yaxes(title=y, type="category", autorange="reversed")

@@ -17,7 +17,16 @@ from mwi.models.hooked import load
 from mwi.studies.findings import Panel, bars, curves
 from mwi.studies.poker import geometry, scores, steering, updating
 from mwi.studies.poker.cases import Cases
-from mwi.studies.poker.decoding import MODEL, RAW, TASKS, UNTRAINED, Decoded, decode, heads_up
+from mwi.studies.poker.decoding import (
+    MODEL,
+    RAW,
+    SHUFFLED,
+    TASKS,
+    UNTRAINED,
+    Decoded,
+    decode,
+    heads_up,
+)
 from mwi.worlds.base import TEST_SEED, Target
 from mwi.worlds.poker import observer, vocab
 from mwi.worlds.poker.world import next_kinds
@@ -62,7 +71,8 @@ def panels(model: Hookable, n: int) -> list[Panel]:
 
 
 def _by_layer_and_street(label: str, found: Decoded) -> list[Panel]:
-    table, task = found.table, TASKS[label]
+    # Shuffled labels would set the scale of the belief's charts. The summary has them.
+    table, task = found.table[found.table["arm"] != SHUFFLED], TASKS[label]
     table = table.assign(arm=table["arm"] + ", " + table["probe"]).drop(columns="probe")
     layers = table.query("street == 'all'").drop(columns=["chosen", "street"])
     raw = layers["arm"].str.startswith(RAW)  # which have no layers, and are drawn across them all
