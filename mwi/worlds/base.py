@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -182,6 +183,21 @@ class World(ABC):
 
     def __repr__(self) -> str:
         return f"<world {self.name}>"
+
+
+def check_sample(n: int, seed: int, most: int, what: str) -> None:
+    if not 0 <= operator.index(n) <= most:
+        raise ValueError(f"cannot sample {n:,} {what}; ask for 0 to {most:,} at a time")
+    if operator.index(seed) < 0:
+        raise ValueError(f"the seed is {seed}; it must not be negative")
+
+
+def padded(games: Sequence[Sequence[int] | np.ndarray]) -> Int[np.ndarray, "game pos"]:
+    """Games of any lengths in one array, with 0 on the right."""
+    tokens = np.zeros((len(games), max(map(len, games), default=0)), dtype=np.int64)
+    for row, game in zip(tokens, games, strict=True):
+        row[: len(game)] = game
+    return tokens
 
 
 def token_array(tokens: Any, d_vocab: int) -> Int[np.ndarray, "game pos"]:

@@ -111,13 +111,15 @@ def _actions(
     tokens = hand.tokens[0]
     turns = vocab.is_actor(hand.tokens) & (np.arange(len(tokens)) < model.cfg.n_ctx)
     at, words = np.flatnonzero(turns), np.take(vocab.VOCAB, tokens)
-    equity = hand.labels("equity")[0, at]
+    equities = hand.labels("equity")
+    equity = equities[0, at]
     # A model has never seen MUCK for a card, so nothing is decoded where cards are unknown.
-    readable = Cases(hand, Target(turns, turns & ~np.isnan(hand.labels("equity")), "numbers"))
+    readable = Cases(hand, Target(turns, turns & ~np.isnan(equities), "numbers"))
     guesses = {"equity": np.full(len(at), np.nan), "belief": np.full((len(at), N_BUCKETS), np.nan)}
-    for label in guesses if readable.mask.any() else ():
-        reader = decoded[label].readers["linear", MODEL]
-        guesses[label][~np.isnan(equity)] = reader.read(readable.activations(model))
+    if readable.mask.any():
+        acts = readable.activations(model)
+        for label, guess in guesses.items():
+            guess[~np.isnan(equity)] = decoded[label].readers["linear", MODEL].read(acts)
 
     beliefs = {
         "true": hand.labels("belief_buckets", multiway=True)[0, at],

@@ -40,10 +40,11 @@ def panels(model: Hookable, equity: Decoded, n: int) -> list[Panel]:
     fit, tune, test = (
         _decisions(k * n, s) for k, s in ((10, FIT_SEED), (1, TUNE_SEED), (3, TEST_SEED))
     )
+    on_tune, on_test = _policy(tune), _policy(test)
     rng, found, layers = torch.Generator().manual_seed(0), {}, {}
     for name, each in _directions(model, equity.readers["linear", MODEL].probe, fit).items():
-        closed = [_kl_left(tune, _steered(model, tune, push)).sum(0) for push in enumerate(each)]
-        layer = int(np.argmin([left for left, _ in closed]))
+        tried = (_steered(model, tune, push) for push in enumerate(each))
+        layer = int(np.argmin([_kl_left(on_tune, probs).sum(0)[0] for probs in tried]))
         noise = torch.randn(len(test.truth), each.shape[1], generator=rng)
         noise *= each[layer].norm() / noise.norm(dim=1, keepdim=True)
         for arm, vector in ((name, each[layer]), (f"random, as long as the {name}", noise)):
@@ -52,7 +53,7 @@ def panels(model: Hookable, equity: Decoded, n: int) -> list[Panel]:
         each = _directions(blank, equity.readers["linear", UNTRAINED].probe, fit)["pattern"]
         found[UNTRAINED], layers[UNTRAINED] = _steered(blank, test, (layer, each[layer])), layer
 
-    left, gap = np.array([_kl_left(test, probs) for probs in found.values()]).transpose(2, 1, 0)
+    left, gap = np.array([_kl_left(on_test, probs) for probs in found.values()]).transpose(2, 1, 0)
     table = stats.table(gap - left, gap, {"arm": [*found]})
     table.insert(1, "layer", list(layers.values()))
     return [
@@ -60,7 +61,7 @@ def panels(model: Hookable, equity: Decoded, n: int) -> list[Panel]:
             "steering",
             "Decoded equity is moved at one ME token after the flop. The weights are the shortest "
             "vector that moves it so far; the pattern is how activations vary with it.",
-            _raising({_POLICY: _policy(test), **found}),
+            _raising({_POLICY: on_test, **found}),
             x="added equity",
             by="arm",
             y="change in the chance of a bet or raise",
@@ -115,10 +116,10 @@ def _steered(model: Hookable, cases: Cases, push: Push) -> Float[np.ndarray, "ca
 
 
 def _kl_left(
-    cases: Cases, probs: Float[np.ndarray, "case shift action"]
+    policy: Float[np.ndarray, "case shift action"], probs: Float[np.ndarray, "case shift action"]
 ) -> Float[np.ndarray, "case 2"]:
     """KL from the shifted policy with the steering, and without."""
-    wanted = _policy(cases)[:, 1:]
+    wanted = policy[:, 1:]
     return np.stack([rel_entr(wanted, q).sum((1, 2)) for q in (probs[:, 1:], probs[:, :1])], 1)
 
 

@@ -100,7 +100,8 @@ def _confusions(found: Decoded) -> list[Panel]:
 
 def _prediction(model: Hookable, n: int) -> Panel:
     hands = heads_up(5 * n, TEST_SEED)
-    kinds = np.stack([next_kinds(hands.tokens)[row] for row in _ROWS], axis=2)
+    before = next_kinds(hands.tokens)
+    kinds = np.stack([before[row] for row in _ROWS], axis=2)
     cases = Cases(hands, Target(hands.world.next_token_probs(hands), kinds.max(2), "distributions"))
 
     def predicted(by: Hookable) -> np.ndarray:

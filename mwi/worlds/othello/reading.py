@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Int, Shaped
 
+from mwi.worlds.base import padded
 from mwi.worlds.othello import formats
 from mwi.worlds.othello.notation import MAX_PLIES, Line
 from mwi.worlds.othello.variants import PAD, Variant
@@ -49,11 +50,7 @@ def read(
             skipped.append(f"{path}, {error}")
     if not games:
         raise ValueError(f"no valid game in {skipped[0]}" if skipped else f"{path} holds no games")
-
-    tokens = np.full((len(games), max(map(len, games))), PAD, dtype=np.int64)
-    for row, game in zip(tokens, games, strict=True):
-        row[: len(game)] = game
-    return tokens, np.array(origins), tuple(skipped)
+    return padded(games), np.array(origins), tuple(skipped)
 
 
 def faults(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from mwi.worlds.base import Episodes, Target, World, token_array
+from mwi.worlds.base import Episodes, Target, World, check_sample, token_array
 from mwi.worlds.othello import reading
 from mwi.worlds.othello.variants import CLASSES, PAD, Replay, Variant
 
@@ -47,10 +46,7 @@ class Othello(World):
 
     def sample(self, n: int, seed: int = 0) -> Episodes:
         """Draw `n` full-length games. The first games of a seed are the same whatever `n` is."""
-        if not 0 <= operator.index(n) <= MAX_GAMES:
-            raise ValueError(f"cannot sample {n:,} games; ask for 0 to {MAX_GAMES:,} at a time")
-        if operator.index(seed) < 0:
-            raise ValueError(f"the seed is {seed}; it must not be negative")
+        check_sample(n, seed, MAX_GAMES, "games")
         picks, seeds = np.random.PCG64(seed).random_raw((n, 2)).T.copy()
         variant = np.searchsorted(self.prior.cumsum()[:-1], (picks >> 11) / 2**53, side="right")
         tokens = np.empty((n, self.n_ctx), dtype=np.int64)

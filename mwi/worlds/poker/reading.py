@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Int, Shaped
 from tqdm.auto import tqdm
 
+from mwi.worlds.base import padded
 from mwi.worlds.poker import history, viewing
 from mwi.worlds.poker.vocab import MAX_SEATS
 
@@ -50,11 +51,7 @@ def read(
             skipped.append(f"{file}{place}: {error}")
     if not views:
         raise ValueError(f"no valid hand in {skipped[0]}" if skipped else f"{path} holds no hands")
-
-    tokens = np.zeros((len(views), max(map(len, views))), dtype=np.int64)
-    for row, seen in zip(tokens, views, strict=True):
-        row[: len(seen)] = seen
-    return tokens, np.array(origins), np.array(sources, dtype=object), tuple(skipped)
+    return padded(views), np.array(origins), np.array(sources, dtype=object), tuple(skipped)
 
 
 def _hands(path: Path) -> Iterator[tuple[Path, str, Any]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 from numpy.typing import ArrayLike
 
-from mwi.worlds.base import Episodes, Target, World, token_array
+from mwi.worlds.base import Episodes, Target, World, check_sample, padded, token_array
 from mwi.worlds.poker import cards, grammar, labels, observer, simulate, vocab
 from mwi.worlds.poker.betting import BIG_BLIND, SMALL_BLIND
 from mwi.worlds.poker.observer import N_BUCKETS
@@ -55,10 +54,7 @@ class Holdem(World):
 
     def sample(self, n: int, seed: int = 0) -> Hands:
         """Draw `n` hands. The first hands of a seed are the same whatever `n` is."""
-        if not 0 <= operator.index(n) <= MAX_GAMES:
-            raise ValueError(f"cannot sample {n:,} hands; ask for 0 to {MAX_GAMES:,} at a time")
-        if operator.index(seed) < 0:
-            raise ValueError(f"the seed is {seed}; it must not be negative")
+        check_sample(n, seed, MAX_GAMES, "hands")
         records, tokens = simulate.hands(n, seed)
         return Hands(self, tokens, tokens != vocab.PAD, _sources=records)
 
@@ -196,10 +192,8 @@ def _from_text(tokens: Any) -> Any:
     if not isinstance(lines, list | tuple) or not all(isinstance(line, str) for line in lines):
         return tokens
     hands = [line.split() for line in lines]
-    array = np.zeros((len(hands), max(map(len, hands), default=0)), dtype=np.int64)
     for game, words in enumerate(hands):
         for pos, word in enumerate(words):
             if word not in vocab.TOKEN:
                 raise ValueError(f"game {game}, position {pos}: {word!r} is no token of holdem")
-            array[game, pos] = vocab.TOKEN[word]
-    return array
+    return padded([[vocab.TOKEN[word] for word in words] for words in hands])
