@@ -6,7 +6,8 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,6 +48,19 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()[:16]
 
 
+@contextmanager
+def _opened(path: Path, framework: str) -> Iterator[Any]:
+    from safetensors import SafetensorError, safe_open
+
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing")
+    try:
+        with safe_open(path, framework=framework) as file:
+            yield file
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged, or not a safetensors file: {error}") from error
+
+
 @dataclass(frozen=True)
 class Format:
     """One kind of stored thing. Its JSON header is a file, or the metadata of its tensors."""
@@ -70,18 +84,16 @@ class Format:
         text = self._dump({**header, "checksum": fingerprint(copies)})
         write_bytes(path, save(copies, metadata={"mwi": text}))
 
-    def read_tensors(self, path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        from safetensors import SafetensorError, safe_open
+    def read_header(self, path: Path) -> dict[str, Any]:
+        """Of a file of tensors, without loading them or torch."""
+        with _opened(path, "numpy") as file:
+            return self._parse(path, (file.metadata() or {}).get("mwi", "{}"))
 
-        if not path.is_file():
-            raise FileNotFoundError(f"{path} is missing")
-        try:
-            with safe_open(path, framework="pt") as file:
-                header = self._parse(path, (file.metadata() or {}).get("mwi", "{}"))
-                names = file.keys()
-                tensors = {name: file.get_tensor(name).clone() for name in names}
-        except SafetensorError as error:
-            raise ValueError(f"{path} is damaged, or not a safetensors file: {error}") from error
+    def read_tensors(self, path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        with _opened(path, "pt") as file:
+            header = self._parse(path, (file.metadata() or {}).get("mwi", "{}"))
+            names = file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}
         if header.get("checksum") != fingerprint(tensors):
             raise ValueError(f"{path} is damaged: its tensors do not match their checksum")
         return tensors, header

@@ -5,15 +5,26 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from mwi.reservoirs.suite import TASKS, slug
 from mwi.train.checkpoint import CARD_FILE, WEIGHTS_FILE
 
 _PACKAGE = Path(__file__).parents[1]
 DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent / "data"
 """Inside the package when installed, and beside it in a checkout."""
+AGENTS = DATA / "agents"
 
 
 def shipped() -> list[str]:
     return sorted(card.parent.name for card in DATA.glob(f"*/{CARD_FILE}"))
+
+
+def shipped_agents() -> dict[str, list[str]]:
+    """The tasks that each reservoir has an agent for."""
+    shelf: dict[str, list[str]] = {}
+    for task in TASKS:
+        for path in sorted((AGENTS / slug(task)).glob("*.safetensors")):
+            shelf.setdefault(path.stem, []).append(task)
+    return shelf
 
 
 def locate(model: str | os.PathLike[str]) -> Path:

@@ -1,0 +1,95 @@
+"""A reservoir from whatever names one: a name, a file, a function, or what an agent stored."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from mwi.reservoirs import networks
+from mwi.reservoirs.calibration import around
+from mwi.reservoirs.dynamics import Equations, Function, Network, Reservoir
+from mwi.reservoirs.program import Program
+from mwi.reservoirs.scales import Scales
+
+Source: TypeAlias = str | os.PathLike[str] | Callable[..., Tensor]
+
+
+def reservoir(
+    source: Source,
+    *,
+    species: Sequence[str] | None = None,
+    initial: ArrayLike | None = None,
+    mean: ArrayLike | None = None,
+    deviation: ArrayLike | None = None,
+    signed: bool = False,
+    ignore_events: bool = False,
+) -> Reservoir:
+    """A frozen, batched, differentiable rate function: `grn(x, t=0.0)` is dx/dt.
+
+    `source` is a built-in name, an SBML file, or a torch function `f(x)` or `f(x, t)`, which also
+    needs its `species` or an `initial` state. An agent uses each species around a `mean`, give or
+    take a `deviation`, and above 0 unless `signed`. Left out, these are found by simulation.
+    """
+    if not callable(source) and (species is not None or initial is not None):
+        raise ValueError("species= and initial= go with a function; a model has its own")
+    if (mean is None) != (deviation is None) or (signed and mean is None):
+        raise ValueError("give mean= and deviation= together, and signed= only with them")
+    if isinstance(source, Reservoir) and mean is None:
+        return source
+    if callable(source):
+        found: Reservoir = _function(source, species, mean if initial is None else initial)
+    else:
+        found = (isinstance(source, str) and networks.built_in(source)) or _file(source, ignore_events)
+    if mean is not None:
+        given = [np.asarray(values, dtype=float) for values in (mean, deviation)]
+        if any(values.shape != found.initial.shape for values in given):
+            raise ValueError(f"mean and deviation need a number for each of {found.species}")
+        found._scales = around(found._simulator(), given[0], given[1], signed)
+    return found
+
+
+def _file(source: str | os.PathLike[str], ignore_events: bool) -> Reservoir:
+    if not (path := Path(source).expanduser()).is_file():
+        raise FileNotFoundError(
+            f"no reservoir {str(source)!r}: give an SBML file, or one of {', '.join(networks.PAPER)}"
+            ", identity-WIDTH, random-WIDTH or clamp-NAME"
+        )
+    from mwi.reservoirs import sbml
+
+    return sbml.read(path, ignore_events=ignore_events)
+
+
+def _function(
+    function: Callable[..., Tensor], species: Sequence[str] | None, initial: ArrayLike | None
+) -> Function:
+    species = getattr(function, "species", None) if species is None else species
+    if species is None:
+        if initial is None:
+            raise ValueError("say how wide the function's state is, with species= or initial=")
+        species = [f"x{index}" for index in range(np.size(initial))]
+    if isinstance(species, str) or len(set(species)) != len(species):
+        raise ValueError(f"species is {species!r}; it must be a list of distinct names")
+    name = getattr(function, "__name__", type(function).__name__).strip("<>")
+    return Function(name, species, np.ones(len(species)) if initial is None else initial, function)
+
+
+def restore(plain: dict[str, Any], function: Callable[..., Tensor] | None = None) -> Reservoir:
+    """The inverse of `Reservoir.plain`. A Python function has to be given again."""
+    name, species, initial = plain["name"], plain["species"], plain["initial"]
+    if "hidden" in plain:
+        return Network(name, len(species), plain["hidden"], trained=plain["trained"])
+    scales = Scales(**plain["scales"])
+    if "program" in plain:
+        return Equations(name, species, initial, Program.from_plain(plain["program"]), scales)
+    if function is None:
+        raise LookupError(f"its reservoir is the Python function {name}; pass it as function=")
+    found = Function(name, species, initial, function, scales)
+    if not np.allclose(found.plain()["sample"], plain["sample"], rtol=1e-3, atol=1e-3):
+        raise LookupError(f"this function's rates are not those of {name}, which it was trained on")
+    return found

@@ -1,0 +1,68 @@
+"""The built-in systems and the controls, by name."""
+
+from __future__ import annotations
+
+import re
+import tomllib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mwi.reservoirs.dynamics import Equations, Reservoir
+
+SYSTEMS: dict[str, dict[str, Any]] = tomllib.loads(
+    Path(__file__).with_suffix(".toml").read_text(encoding="utf-8")
+)
+GENE_NETWORKS = tuple(name for name, system in SYSTEMS.items() if "biomodels" in system)
+PAPER = (*SYSTEMS, "identity", "mlp")
+"""The paper's 17."""
+
+_PAPER_WIDTH = 256
+_RANDOM_HIDDEN = [32]
+
+
+def width(system: str) -> int:
+    return len(SYSTEMS[system]["mean"])
+
+
+def controls(system: str) -> dict[str, str]:
+    """The controls at a system's own width. Lorenz is not clamped: its clamp is the identity."""
+    identity = f"identity-{width(system)}"
+    clamp = identity if SYSTEMS[system].get("signed") else f"clamp-{system}"
+    return {"identity": identity, "clamp": clamp, "random": f"random-{width(system)}"}
+
+
+def built_in(name: str) -> Reservoir | None:
+    from mwi.reservoirs.dynamics import Network
+
+    if name.removeprefix("clamp-") in SYSTEMS:
+        return _system(name)
+    if name in ("identity", "mlp"):
+        return Network(name, _PAPER_WIDTH, [128, 128] * (name == "mlp"), trained=name == "mlp")
+    if match := re.fullmatch(r"(identity|random)-([1-9]\d{0,2})", name):
+        return Network(name, int(match[2]), _RANDOM_HIDDEN * (match[1] == "random"), trained=False)
+    return None
+
+
+def _system(name: str) -> Equations:
+    from mwi.reservoirs.dynamics import Equations
+    from mwi.reservoirs.mathml import Translator, parse
+    from mwi.reservoirs.program import Builder
+    from mwi.reservoirs.scales import Scales
+
+    system, clamp_alone = SYSTEMS[name.removeprefix("clamp-")], name not in SYSTEMS
+    formulas = dict(line.split(" = ") for line in system["equations"].splitlines())
+    species = [target[:-1] for target in formulas if target.endswith("'")]
+    build = Builder()
+    translate = Translator(build, {"mm": (("x", "K"), parse("x / (K + x)"))})
+    known = {sid: build.leaf("state", index) for index, sid in enumerate(species)}
+    for target, formula in formulas.items():
+        known[target] = translate(parse(formula), known.__getitem__, build.leaf("time"))
+    program = build.program([known[sid if clamp_alone else f"{sid}'"] for sid in species])
+    scales = Scales.published(
+        system["mean"],
+        system["deviation"],
+        signed=system.get("signed", False),
+        pools=() if clamp_alone else system.get("pools", ()),
+    )
+    return Equations(name, species, system["initial"], program, scales)

@@ -1,0 +1,71 @@
+"""An affine map into a frozen system, one evaluation of its rates, and an affine map out."""
+
+from __future__ import annotations
+
+import copy
+import math
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from mwi.reservoirs.dynamics import Reservoir
+from mwi.reservoirs.tasks import Spaces
+
+SITES = ("encoded", "state", "rates", "output")
+"""In the order computed. The critic reads `encoded`, and so never sees the system."""
+
+
+class Policy(nn.Module):
+    """Observations `[..., n]` to logits, or to the mean of a Gaussian that is not yet clipped."""
+
+    def __init__(self, reservoir: Reservoir, spaces: Spaces, *, seed: int = 0) -> None:
+        super().__init__()
+        self.spaces, self.scales, d = spaces, reservoir.scales, len(reservoir.species)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            self.encoder = nn.Sequential(_linear(spaces.n_observations, d), nn.BatchNorm1d(d))
+            self.decoder = nn.Sequential(nn.BatchNorm1d(d), _linear(d, spaces.n_outputs, 0.01))
+            body = _linear(d, 128), nn.SiLU(), _linear(128, 128), nn.SiLU(), _linear(128, 64)
+            self.critic = nn.Sequential(*body, _linear(64, 1, 1.0))
+            self.reservoir = copy.deepcopy(reservoir)
+            for layer in getattr(self.reservoir, "layers", ()):  # a control differs by seed
+                getattr(layer, "reset_parameters", lambda: None)()
+        self.log_std = nn.Parameter(torch.zeros(0 if spaces.discrete else spaces.n_outputs))
+        self.encoded, self.state, self.rates, self.output = (self._site() for _ in SITES)
+        self.eval()
+
+    def forward(self, observations: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch output"]:
+        z = self._encode(observations)
+        x = self.state(self.scales.place(z) if self.scales else z)
+        rates = self.rates(self.reservoir(x))
+        return self.output(_rowwise(self.decoder, self.scales.read(rates) if self.scales else rates))
+
+    def value(self, observations: Float[Tensor, "*batch n"]) -> Float[Tensor, " *batch"]:
+        """The critic's estimate of the return to come, in units of the scaled reward."""
+        return self.critic(self._encode(observations)).squeeze(-1)
+
+    def _encode(self, observations: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch species"]:
+        given = torch.as_tensor(observations).to(self.log_std)
+        if given.shape[-1:] != (self.spaces.n_observations,):
+            raise ValueError(
+                f"an observation is {self.spaces.n_observations} numbers, "
+                f"and this has shape {[*given.shape]}"
+            )
+        return self.encoded(_rowwise(self.encoder, given))
+
+    def _site(self) -> nn.Module:
+        return nn.Identity()
+
+
+def _linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    layer = nn.Linear(n_in, n_out)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def _rowwise(layers: nn.Module, x: Tensor) -> Tensor:
+    """BatchNorm takes the second axis for the features, and ours is the last."""
+    rows = layers(x.reshape(-1, x.shape[-1]))
+    return rows.reshape(*x.shape[:-1], rows.shape[-1])

@@ -1,0 +1,153 @@
+"""An SBML file as equations. sbmlode resolves its semantics; what it cannot is refused by name."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import re
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+from xml.parsers import expat
+
+import libsbml
+from sbmlode import OdeSystem
+
+from mwi.reservoirs.dynamics import MAX_SPECIES, Equations
+from mwi.reservoirs.mathml import Translator, Tree
+from mwi.reservoirs.program import Builder
+
+MAX_BYTES = 20_000_000
+_MAX_DEPTH = 300
+_DRAWING_PACKAGES = ("layout", "render", "groups", "l3v2extendedmath")
+
+
+def read(path: Path, *, ignore_events: bool = False) -> Equations:
+    try:
+        document = _document(_text(path))
+        model = document.getModel()
+        if ignore_events:
+            model.getListOfEvents().clear()
+        _refuse(("event", e.getId() or f"number {i}") for i, e in enumerate(model.events, 1))
+        lawless = (reaction for reaction in model.reactions if not reaction.isSetKineticLaw())
+        _refuse(("reaction without a kinetic law", reaction.getId()) for reaction in lawless)
+        system = OdeSystem.from_sbml(document)
+        _refuse(system.unsupported)
+        return _equations(re.sub(r"(\.xml|\.sbml)?(\.gz)?$", "", path.name, count=1), system)
+    except RecursionError:
+        raise ValueError(f"{path}: a formula nests too deeply, or calls itself") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def _refuse(found: Iterable[tuple[str, str]]) -> None:
+    named = [f"{construct} ({element})" for construct, element in found]
+    if named:
+        more = f" and {len(named) - 5} more" if len(named) > 5 else ""
+        way_out = "; ignore_events leaves events out" * named[0].startswith("event")
+        raise ValueError(f"not supported: {', '.join(named[:5])}{more}{way_out}")
+
+
+def _text(path: Path) -> str:
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"\x1f\x8b"
+    try:
+        with gzip.open(path) if zipped else path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"the archive is damaged: {error}") from error
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"an SBML file may have at most {MAX_BYTES // 10**6} MB")
+    if data.startswith(b"PK"):
+        raise ValueError("this is a zip or COMBINE archive; unpack it and name the model's file")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("latin-1")  # ids are ASCII: only names and notes can differ
+
+
+def _document(text: str) -> Any:
+    # The declaration may name an encoding that the text no longer has, or follow blank lines.
+    text = re.sub(r"\A(\s*)<\?xml[^>]*\?>", r"\1", text)
+    _check_xml(text)
+    document = libsbml.readSBMLFromString(f'<?xml version="1.0" encoding="UTF-8"?>{text}')
+    spaces = document.getNamespaces()
+    used = (spaces.getURI(i) for i in range(spaces.getLength() if spaces else 0))
+    packages = (re.search(r"sbml/level3/version\d+/(\w+)/version", uri) for uri in used)
+    _refuse(("package", m[1]) for m in packages if m and m[1] not in _DRAWING_PACKAGES)
+    for error in map(document.getError, range(document.getNumErrors())):
+        broken_math = error.getCategory() == libsbml.LIBSBML_CAT_MATHML_CONSISTENCY
+        if error.isFatal() or (error.isError() and (broken_math or error.isXML())):
+            raise ValueError(f"line {error.getLine()}: {error.getShortMessage()}")
+    if document.getModel() is None:
+        raise ValueError("this is XML, but it holds no SBML model")
+    if document.getModel().getNumSpecies() > 2 * MAX_SPECIES:
+        raise ValueError(f"a reservoir has at most {MAX_SPECIES:,} species")
+    return document
+
+
+def _check_xml(text: str) -> None:
+    """libsbml would expand entities, and overflow its stack on deep nesting."""
+    parser, depth = expat.ParserCreate(), 0
+
+    def nest(step: int) -> None:
+        nonlocal depth
+        depth += step
+        if depth > _MAX_DEPTH:
+            raise ValueError(f"line {parser.CurrentLineNumber} nests over {_MAX_DEPTH} deep")
+
+    parser.StartElementHandler = lambda *_: nest(1)
+    parser.EndElementHandler = lambda *_: nest(-1)
+    parser.EntityDeclHandler = lambda name, *_: _refuse([("XML entity", name)])
+    try:
+        parser.Parse(text, True)
+    except expat.ExpatError as error:
+        raise ValueError(f"this is not well-formed XML: {error}") from error
+
+
+def _equations(name: str, system: Any) -> Equations:
+    build = Builder()
+    functions = {f.symbol.sid: (f.arguments, f.body) for f in system.functions}
+    translate = Translator(build, functions)
+
+    def assign(known: dict[str, int], formulas: Iterable[tuple[str, Tree]], time: int) -> None:
+        for target, tree in formulas:
+            known[target] = evaluate(known, target, tree, time)
+
+    def evaluate(known: Mapping[str, int], target: str, tree: Tree, time: int) -> int:
+        try:
+            return translate(tree, known.__getitem__, time)
+        except KeyError as error:
+            raise ValueError(f"in {target}: {error} has no value") from None
+        except ValueError as error:
+            raise ValueError(f"in {target}: {error}") from None
+
+    zero, time = build.constant(0), build.leaf("time")
+    others = (*system.parameters, *system.species_references)
+    known = dict.fromkeys((q.symbol.sid for q in system.species), zero)
+    for quantity in (*system.compartments, *system.species, *others):
+        if quantity.value is not None:
+            known[quantity.symbol.sid] = build.constant(quantity.value)
+    assign(known, ((a.variable, a.math) for a in system.initial), zero)
+
+    ruled = {ode.variable for ode in system.odes if ode.origin == "rate_rule"}
+    free = {q.symbol.sid for q in system.species if not (q.constant or q.boundary)}
+    changing = ruled | (free - {rule.variable for rule in system.assignments})
+    species = [q.symbol.sid for q in (*system.species, *others) if q.symbol.sid in changing]
+    if not species:
+        raise ValueError("nothing in the model changes: it has no free species and no rate rule")
+    initial: list[Any] = [build.number(known.get(sid, zero)) for sid in species]
+
+    known |= {sid: build.leaf("state", index) for index, sid in enumerate(species)}
+    assign(known, ((a.variable, a.math) for a in system.assignments), time)
+    sizes = (q.symbol.sid for q in system.compartments)
+    _refuse(
+        ("compartment that changes its size", sid)
+        for sid in sizes
+        if sid in ruled or (sid in known and build.number(known[sid]) is None)
+    )
+    rates = {ode.variable: evaluate(known, ode.variable, ode.rhs, time) for ode in system.odes}
+    return Equations(name, species, initial, build.program([rates.get(s, zero) for s in species]))

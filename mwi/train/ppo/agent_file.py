@@ -1,0 +1,65 @@
+"""A trained agent as one file: its weights, its statistics, its equations and its card."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from mwi.reservoirs.catalogue import restore
+from mwi.reservoirs.policy import Policy
+from mwi.reservoirs.suite import slug
+from mwi.reservoirs.tasks import Spaces
+from mwi.store import Format
+from mwi.train.shelf import AGENTS, shipped_agents
+
+AGENT_FILE = "agent.safetensors"
+_AGENT = Format("mwi-agent", version=1, fields={"card": dict, "reservoir": dict, "spaces": dict})
+
+P = TypeVar("P", bound=Policy)
+
+
+def write(path: Path, policy: Policy, card: dict[str, Any]) -> None:
+    header = {"card": card, "reservoir": policy.reservoir.plain(), "spaces": policy.spaces.plain()}
+    _AGENT.write_tensors(path, policy.state_dict(), header)
+
+
+def read(
+    path: Path, kind: type[P], function: Callable[..., Tensor] | None = None
+) -> tuple[P, dict[str, Any]]:
+    """The policy, as a `kind`, and its card."""
+    weights, header = _AGENT.read_tensors(path)
+    try:
+        policy = kind(restore(header["reservoir"], function), Spaces.from_plain(header["spaces"]))
+        policy.load_state_dict(weights)
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    except LookupError as error:
+        raise ValueError(f"{path}: {error}") from error
+    return policy, header["card"]
+
+
+def read_card(path: Path) -> dict[str, Any]:
+    return _AGENT.read_header(path)["card"]
+
+
+def locate(agent: str | os.PathLike[str], task: str | None = None) -> Path:
+    """An agent's file. A shipped name wins over a folder of that name; write `./name`."""
+    shelf = shipped_agents()
+    if isinstance(agent, str) and agent in shelf:
+        if task not in shelf[agent]:
+            asked = "name a task" if task is None else f"no agent is shipped for {task!r}"
+            raise ValueError(f"{asked}: {agent} plays {', '.join(shelf[agent])}")
+        return AGENTS / slug(str(task)) / f"{agent}.safetensors"
+    path = Path(agent).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(
+            f"no agent {str(agent)!r}: give the folder of a run, or one of {', '.join(shelf)}"
+        )
+    path = path / AGENT_FILE if path.is_dir() else path
+    if task is not None and (played := read_card(path)["task"]) != task:
+        raise ValueError(f"{path} plays {played}, not {task}")
+    return path

@@ -1,0 +1,144 @@
+"""A whole PPO run: progress, snapshots to resume from, and the agent at its end."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shlex
+import time
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+from tqdm.auto import tqdm
+
+from mwi.reservoirs import catalogue
+from mwi.reservoirs.classic import copies
+from mwi.reservoirs.play import TEST_SEED, Player, play, random_player
+from mwi.reservoirs.policy import Policy
+from mwi.reservoirs.suite import CLASSIC, TASKS
+from mwi.store import Format, check_writable, fingerprint
+from mwi.train.ppo import agent_file
+from mwi.train.ppo.algorithm import PPO, Settings
+
+SNAPSHOT_FILE = "resume.safetensors"
+_SNAPSHOT = Format("mwi-ppo-state", version=1, fields={"run": dict, "progress": dict})
+_SECONDS_BETWEEN_SNAPSHOTS = 5
+_UNLISTED_BUDGET = 500_000
+
+
+def train_agent(
+    reservoir: catalogue.Source,
+    task: str,
+    out: str | os.PathLike[str],
+    *,
+    steps: int | None = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Train an agent by PPO into the folder `out` and return its card. The same call resumes.
+
+    `task` is any registered gymnasium id. `steps` of it are taken, rounded up to whole rollouts of
+    8,192: by default the paper's budget, or 500,000 for a task that is not in the paper.
+    """
+    if steps is None:
+        steps = TASKS[task].budget if task in TASKS else _UNLISTED_BUDGET
+    if steps < 1 or not 0 <= seed < 2**32:
+        raise ValueError(f"steps must be 1 or more and seed 0 to 2^32 - 1, not {steps} and {seed}")
+    system, settings = catalogue.reservoir(reservoir), Settings()
+    path = Path(out).expanduser() / agent_file.AGENT_FILE
+    run = {
+        "reservoir": system.name,
+        "task": task,
+        "seed": seed,
+        "steps": -(-steps // settings.rollout) * settings.rollout,
+        "settings": asdict(settings),
+        "equations": _digest(system.plain()),
+    }
+    if path.exists():
+        card = agent_file.read_card(path)
+        _require_same_run(path.parent, card, run)
+        return card
+    check_writable(path)
+
+    command = f"mwi.train_agent(reservoir, {task!r}, out, {steps=}, {seed=})"
+    if not callable(reservoir):
+        names = f"--reservoir {shlex.quote(str(reservoir))} --task {shlex.quote(task)}"
+        command = f"mwi train {names} --steps {steps} --seed {seed}"
+    # The matrices are too small to share between cores, and idle threads would spin.
+    with threadpool_limits(1), closing(copies(task, settings.n_envs)) as envs:
+        policy = Policy(system, envs.spaces, seed=seed)
+        ppo = PPO(policy, envs, settings)
+        progress = _train(ppo, policy, path.with_name(SNAPSHOT_FILE), run)
+        card = {
+            **run,
+            "command": command,
+            "fingerprint": fingerprint(policy.state_dict()),
+            "returns": returns(ppo.net, task),
+            "random_returns": returns(random_player(envs.spaces, 0), task),
+            **progress,
+        }
+    agent_file.write(path, policy, card)
+    for leftover in path.parent.glob(f"*{SNAPSHOT_FILE}*"):  # with any draft that a kill left
+        leftover.unlink()
+    return agent_file.read_card(path)
+
+
+def returns(player: Player, task: str, seed: int = TEST_SEED) -> list[float]:
+    """Of episodes that no training sees: 100 of a classic-control task, and 10 of any other."""
+    played = play(player, copies(task, 100 if task in CLASSIC else 10), seed)
+    return played.returns.round(3).tolist()
+
+
+def _train(ppo: PPO, policy: Policy, snapshot: Path, run: dict[str, Any]) -> dict[str, Any]:
+    """Take the rollouts that remain. The curve has a row for each: steps, episodes, mean return."""
+    progress: dict[str, Any] = {"cpu_seconds": 0.0, "curve": []}
+    if snapshot.exists():
+        state, header = _SNAPSHOT.read_tensors(snapshot)
+        _require_same_run(snapshot.parent, header["run"], run)
+        progress, ppo.moments[:] = header["progress"], state.pop("moments").numpy()
+        ppo.updates, ppo.reward_stats[:] = progress["updates"], progress["reward_statistics"]
+        policy.load_state_dict(state)
+
+    size, curve = ppo.settings.rollout, progress["curve"]
+    # A simulator's state cannot be stored, so a run that resumes begins new episodes.
+    ppo.envs.reset(int(np.random.default_rng([run["seed"], len(curve), 1]).integers(2**32)))
+    title = f"{run['reservoir']} on {run['task']}" + ", resuming" * bool(curve)
+    cpu, due = time.process_time() - progress["cpu_seconds"], 0.0
+    shown = {"mininterval": 1 if os.isatty(2) else 5, "unit": "step", "unit_scale": True}
+    with tqdm(desc=title, total=run["steps"], initial=size * len(curve), **shown) as bar:
+        while size * len(curve) < run["steps"]:
+            rng = np.random.default_rng([run["seed"], len(curve)])
+            rollout, earned = ppo.collect(rng)
+            logs = ppo.update(rollout, rng)
+            mean = round(float(np.mean(earned)), 3) if earned else None
+            curve.append([size * (len(curve) + 1), len(earned), mean])
+            progress["cpu_seconds"] = round(time.process_time() - cpu, 1)
+            progress |= {"updates": ppo.updates, "reward_statistics": ppo.reward_stats.tolist()}
+            if earned:
+                bar.set_postfix({"return": mean, **logs}, refresh=False)
+            bar.update(size)
+            if time.monotonic() >= due:
+                state = {**policy.state_dict(), "moments": torch.from_numpy(ppo.moments)}
+                _SNAPSHOT.write_tensors(snapshot, state, {"run": run, "progress": progress})
+                due = time.monotonic() + _SECONDS_BETWEEN_SNAPSHOTS
+    return progress
+
+
+def _digest(plain: dict[str, Any]) -> str:
+    """Of the equations alone: simulated scales differ in their last digits between machines."""
+    described = {key: plain.get(key) for key in ("species", "program", "hidden")}
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
+
+
+def _require_same_run(out: Path, found: dict[str, Any], wanted: dict[str, Any]) -> None:
+    for key, value in wanted.items():
+        if found.get(key) != value:
+            raise ValueError(
+                f"{out} holds another run, whose {key} is {found.get(key)}, not {value}; "
+                "choose another folder, or remove that one"
+            )
