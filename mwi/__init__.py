@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mwi.dialogue.turns import talk as talk
     from mwi.evaluation import evaluate as evaluate
     from mwi.hooks.alignment import align as align
     from mwi.hooks.alignment import procrustes as procrustes
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from mwi.hooks.checks import check_sites as check_sites
     from mwi.hooks.dictionaries import score_dictionary as score_dictionary
     from mwi.hooks.interventions import intervene as intervene
+    from mwi.hooks.knockouts import knock_out as knock_out
     from mwi.hooks.patching import ablate as ablate
     from mwi.hooks.patching import patch as patch
     from mwi.hooks.paths import path_patch as path_patch
@@ -27,12 +29,15 @@ if TYPE_CHECKING:
     from mwi.hooks.steering import mean_difference as mean_difference
     from mwi.hooks.steering import steer as steer
     from mwi.hooks.wrapping import wrap as wrap
+    from mwi.models.agent import load_agent as load_agent
     from mwi.models.bridge import load_bridge as load_bridge
     from mwi.models.hooked import load as load
+    from mwi.reservoirs.catalogue import reservoir as reservoir
     from mwi.studies.board_edits import score_edits as score_edits
     from mwi.studies.catalogue import study as study
     from mwi.studies.findings import load_study as load_study
     from mwi.studies.grid import run_grid as run_grid
+    from mwi.train.ppo.run import train_agent as train_agent
     from mwi.train.run import train_model as train_model
     from mwi.worlds.base import Episodes as Episodes
     from mwi.worlds.base import Target as Target
@@ -40,7 +45,7 @@ if TYPE_CHECKING:
     from mwi.worlds.registry import mixture as mixture
     from mwi.worlds.registry import world as world
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _MODULES = {
     "Episodes": "worlds.base",
@@ -55,7 +60,9 @@ _MODULES = {
     "evaluate": "evaluation",
     "evaluate_probe": "hooks.probe_training",
     "intervene": "hooks.interventions",
+    "knock_out": "hooks.knockouts",
     "load": "models.hooked",
+    "load_agent": "models.agent",
     "load_bridge": "models.bridge",
     "load_probe": "hooks.probes",
     "load_study": "studies.findings",
@@ -65,12 +72,15 @@ _MODULES = {
     "path_patch": "hooks.paths",
     "principal_angles": "hooks.similarity",
     "procrustes": "hooks.alignment",
+    "reservoir": "reservoirs.catalogue",
     "rotate": "hooks.alignment",
     "run_grid": "studies.grid",
     "score_dictionary": "hooks.dictionaries",
     "score_edits": "studies.board_edits",
     "steer": "hooks.steering",
     "study": "studies.catalogue",
+    "talk": "dialogue.turns",
+    "train_agent": "train.ppo.run",
     "train_model": "train.run",
     "train_probe": "hooks.probe_training",
     "world": "worlds.registry",

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from tqdm.auto import tqdm
@@ -52,6 +52,8 @@ def as_episodes(model: Any, games: Games) -> Episodes:
     if isinstance(games, Episodes):
         return games
     if (known := world_of(model)) is None:
+        if size(model, "d_observation"):
+            raise ValueError("bare observations have no labels; pass agent.play(), or a Target")
         raise ValueError("bare tokens have no labels; pass world.from_tokens(tokens)")
     return known.from_tokens(games)
 
@@ -80,6 +82,8 @@ def prompts(
 def _checked(
     model: Any, games: Games
 ) -> tuple[Int[np.ndarray, "game pos"], Bool[np.ndarray, "game pos"]]:
+    if width := size(model, "d_observation"):
+        return _observations(games, width)
     d_vocab = vocab_size(model) or sys.maxsize
     if not isinstance(games, Episodes):
         tokens = token_array(games, d_vocab)
@@ -97,6 +101,28 @@ def _checked(
     if tokens.dtype != np.int64 or tokens.min() < 0 or tokens.max() >= n_tokens:
         tokens = token_array(np.where(games.mask, tokens, 0), n_tokens)
     return tokens, games.mask
+
+
+def _observations(
+    games: Games, width: int
+) -> tuple[Float[np.ndarray, "game *pos n"], Bool[np.ndarray, "game pos"]]:
+    """An agent's input. Without an axis of positions, each observation is a game of one."""
+    given: Any = games.tokens if isinstance(games, Episodes) else games
+    array = np.atleast_2d(given.detach().cpu() if isinstance(given, Tensor) else given)
+    tokens = isinstance(games, Episodes) and array.ndim == 2
+    if tokens or array.ndim > 3 or array.shape[-1] != width or not array.size:
+        raise ValueError(
+            f"the agent takes observations [game, {width}] or [game, pos, {width}], "
+            f"and these have shape {[*array.shape]}"
+        )
+    if array.dtype.kind not in "iuf" or not np.isfinite(array).all():
+        raise ValueError("observations must be finite numbers")
+    every = np.ones((len(array), array.shape[1] if array.ndim == 3 else 1), dtype=bool)
+    return array.astype(np.float32, copy=False), games.mask if isinstance(games, Episodes) else every
+
+
+def n_positions(model: Any, tokens: np.ndarray | Tensor) -> int:
+    return 1 if tokens.ndim == 2 and size(model, "d_observation") else tokens.shape[1]
 
 
 def cut(games: Episodes, n_pos: int) -> Episodes:
@@ -120,7 +146,7 @@ def batches(
     model: Any, tokens: Int[np.ndarray, "game pos"], task: str
 ) -> Iterator[tuple[slice, Int[Tensor, "batch pos"]]]:
     """Rows, and their tokens on the model's device. Long work shows a progress bar."""
-    step = max(1, _BATCH_TOKENS // tokens.shape[1])
+    step = max(1, _BATCH_TOKENS // n_positions(model, tokens))
     with progress(task, len(tokens), "game") as bar:
         for start in range(0, len(tokens), step):
             rows = slice(start, start + step)

@@ -110,8 +110,8 @@ def align(
             f"the models have {len(points)} and {len(other_points)} layers; name one, such as "
             f"site={points[0].name!r}"
         )
-    if tokens.shape != others.shape:
-        raise ValueError(f"games of shapes {[*tokens.shape]} and {[*others.shape]} do not pair up")
+    if mask.shape != known.shape:
+        raise ValueError(f"games of shapes {[*mask.shape]} and {[*known.shape]} do not pair up")
 
     def pairs(rows: np.ndarray) -> Iterator[Pair]:
         ours = capture.stream(model, tokens[rows], points, "aligning")

@@ -29,12 +29,13 @@ def record(
 ) -> list[Tensor]:
     """The activations at each point, in the order asked. Unless `whole`, stop after the last."""
     seen: dict[Point, Tensor] = {}
+    shape = (len(tokens), inputs.n_positions(model, tokens))
 
     def keep(point: Point, acts: Tensor) -> None:
-        if acts.shape[:2] != tokens.shape:
+        if acts.shape[:2] != shape:
             raise ValueError(
                 f"{point.name} has shape {[*acts.shape]}, which does not start with the "
-                f"[game, pos] of the tokens, {[*tokens.shape]}"
+                f"[game, pos] of the tokens, {[*shape]}"
             )
         if point in seen and not torch.equal(seen[point], acts):
             raise ValueError(f"{point.name} fires more than once a pass, with different values")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False, repr=False)
 class Effects:
     _by_game: Float[Tensor, "#game *cell"]
-    _axes: Mapping[str, Sequence[int]]
+    _axes: Mapping[str, Sequence[Any]]
     site: str
     _before: Float[Tensor, " #game"]
     source: float
@@ -65,8 +65,8 @@ class Effects:
 
         table, rows, columns = self.df.assign(site=self.site), "layer", [*self._axes][1:]
         if len(columns) == 2:
-            rows = "layer.head"
-            table[rows] = table["layer"].astype(str) + "." + table["head"].astype(str)
+            rows = f"layer.{columns[1]}"
+            table[rows] = table["layer"].astype(str) + "." + table[columns[1]].astype(str)
         x = columns[0] if columns else "site"
         return signed_heatmap(table, x=x, y=rows, centre=self.before, title="metric")
 

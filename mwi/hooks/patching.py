@@ -38,6 +38,7 @@ def patch(
 
     `over` is a site, or `"head"` for `z`. `values` is `[layer, head]` at a site with heads,
     `[layer, pos]` at any other, and `[layer, pos, head]` or `[layer]` if `by_pos` says otherwise.
+    In an agent, species stand where heads would.
     """
     _require_one_of(method, _METHODS, "method")
     grid = Grid.over(model, over, by_pos, layers)
@@ -73,7 +74,8 @@ def ablate(
     grid = Grid.over(model, over, by_pos, layers)
     tokens, mask = inputs.prompts(model, games)
     pool, known = inputs.tokens_and_mask(model, games if reference is None else reference)
-    pool, known = pool[:, : mask.shape[1]], known[:, : mask.shape[1]]
+    if known.shape[1] > mask.shape[1]:
+        pool, known = pool[:, : mask.shape[1]], known[:, : mask.shape[1]]
     if kind != "zero":
         if known.shape != (len(pool), mask.shape[1]) or (mask.any(0) & ~known.any(0)).any():
             raise ValueError(

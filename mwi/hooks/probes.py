@@ -186,11 +186,12 @@ class Probe:
     def _fill(self, model: Hookable, games: inputs.Games, *, classes: bool) -> np.ndarray:
         points = self._check(model, expect_same=True)
         tokens, mask = inputs.tokens_and_mask(model, games)
-        n_pos = np.shape(games.tokens if isinstance(games, Episodes) else games)[-1]
+        given = games.tokens if isinstance(games, Episodes) else games
+        n_pos = np.shape(given)[-1] if inputs.size(model, "n_ctx") else mask.shape[1]
         shape = (len(self.weight), len(tokens), n_pos, *self.mean.shape[: -1 if classes else None])
         blank, kind = (-1, np.min_scalar_type(-len(self.names))) if classes else (np.nan, "f4")
         guesses = np.full(shape, blank, dtype=kind)
-        fitting = guesses[:, :, : tokens.shape[1]]
+        fitting = guesses[:, :, : mask.shape[1]]
         for rows, acts in capture.stream(model, tokens, points, "probing"):
             acts[:, torch.from_numpy(~mask[rows])] = 0
             capture.require_finite(acts, self.site, rows.start)

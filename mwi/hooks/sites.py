@@ -112,8 +112,15 @@ def n_heads(model: Hookable, point: Point) -> int | None:
 
 
 def width(model: Hookable, point: Point) -> int | None:
-    """The size of one position's activation, where the config tells without a run."""
+    """The size of one position's activation, where the model tells without a run."""
+    if named := units(model, point):
+        return len(named)
     return inputs.size(model, "d_model") if point.kind in (*STREAM, "attn_out", "mlp_out") else None
+
+
+def units(model: Hookable, point: Point) -> tuple[str, ...]:
+    """The name of each entry of an activation, where the model gives them, as an agent does."""
+    return getattr(model, "hook_units", {}).get(point.name, ())
 
 
 def family(model: Hookable, name: str) -> bool:

@@ -40,6 +40,8 @@ class Grid:
     points: list[Point]
     by_pos: bool | None
     """By default, where there are no heads."""
+    units: tuple[str, ...] = ()
+    """Named entries of the activation, which are swept as heads are."""
 
     @classmethod
     def over(
@@ -52,13 +54,16 @@ class Grid:
         chosen = [*dict.fromkeys(sites.index(layer, len(points), "layer") for layer in chosen)]
         if not chosen:
             raise ValueError(f"layers is empty; name one or more from 0 to {len(points) - 1}")
-        return cls(site, chosen, [points[i] for i in chosen], over == "head_pos" or by_pos)
+        by_pos, units = over == "head_pos" or by_pos, sites.units(model, points[0])
+        return cls(site, chosen, [points[i] for i in chosen], by_pos, units)
 
-    def axes(self, acts: Tensor) -> dict[str, Sequence[int]]:
-        axes: dict[str, Sequence[int]] = {"layer": self.layers}
-        if self.by_pos or (self.by_pos is None and acts.ndim == 3):
+    def axes(self, acts: Tensor) -> dict[str, Sequence[Any]]:
+        axes: dict[str, Sequence[Any]] = {"layer": self.layers}
+        if self.by_pos or (self.by_pos is None and acts.ndim == 3 and not self.units):
             axes["pos"] = range(acts.shape[1])
-        if acts.ndim > 3:
+        if self.units:
+            axes["unit"] = self.units
+        elif acts.ndim > 3:
             axes["head"] = range(acts.shape[2])
         return axes
 
@@ -70,9 +75,8 @@ class Grid:
         shape = torch.Size(map(len, axes.values()))
         if shape.numel() > _MAX_CELLS:
             raise ValueError(f"a sweep takes at most {_MAX_CELLS:,} cells, not {shape.numel():,}")
-        cells: Iterable[Any] = product(
-            range(len(self.points)), axes.get("pos", [every]), axes.get("head", [every])
-        )
+        heads = range(len(self.units)) or axes.get("head", [every])
+        cells: Iterable[Any] = product(range(len(self.points)), axes.get("pos", [every]), heads)
         values = []
         with inputs.progress("patching", shape.numel(), "cell") as bar:
             for index, pos, head in cells:
@@ -128,7 +132,8 @@ class Run:
             slopes = torch.autograd.grad(before.sum(), nudges, materialize_grads=True)
         # A masked attention score is -inf in both runs.
         steps = [torch.where(s == a, 0, s - a) for s, a in zip(sources, acts, strict=True)]
-        by_site = [(slope * step).sum(-1) for slope, step in zip(slopes, steps, strict=True)]
+        terms = (slope * step for slope, step in zip(slopes, steps, strict=True))
+        by_site = [term if self.grid.units else term.sum(-1) for term in terms]
         change = torch.stack(by_site, 1).cpu().double()
         if "pos" not in self.grid.axes(acts[0]):
             change = change.sum(2)

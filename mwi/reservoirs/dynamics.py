@@ -86,12 +86,17 @@ class Equations(Reservoir):
         super().__init__(name, species, initial, scales)
         if len(program.outputs) != len(species):
             raise ValueError(f"there are {len(program.outputs)} rates for {len(species)} species")
-        self.program = program
+        self.program, self._compiled = program, Compiled(program)
 
     def plain(self) -> dict[str, Any]:
         return {**super().plain(), "program": self.program.plain()}
 
     def _rates(self, x: State, t: float | Tensor) -> State:
+        if torch.is_inference_mode_enabled() and x.is_cpu and isinstance(t, float):
+            # An agent at play: torch would spend its time between these tiny operations.
+            batch = x.reshape(-1, x.shape[-1]).T.to(torch.promote_types(x.dtype, torch.float32))
+            rates = self._compiled.forward(batch.contiguous().numpy(), t)
+            return torch.from_numpy(rates).T.reshape(x.shape).to(x.dtype)
         values: list[Tensor] = []
         for kind, *operands in self.program.steps:
             if kind == "state":
@@ -109,7 +114,7 @@ class Equations(Reservoir):
         return torch.stack([values[index] + zeros for index in self.program.outputs], -1)
 
     def _simulator(self) -> Callable[[np.ndarray, float], np.ndarray]:
-        return Compiled(self.program).forward
+        return self._compiled.forward
 
 
 class _FiniteGradient(torch.autograd.Function):

@@ -13,7 +13,7 @@ from mwi.reservoirs.tasks import Envs, Observations, Spaces
 
 Player = Callable[[Observations], Float[np.ndarray, "env output"]]
 
-TUNING_SEED, TEST_SEED = 2**40, 2**41
+TUNING_SEED, TEST_SEED, PLAY_SEED = 2**40, 2**41, 2**42
 """Training draws its episodes from seeds below 2**32."""
 
 MAX_STEPS = 30_000

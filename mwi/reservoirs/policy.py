@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Float32
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from mwi.reservoirs.dynamics import Reservoir
-from mwi.reservoirs.tasks import Spaces
+from mwi.reservoirs.tasks import Spaces, as_given
 
 SITES = ("encoded", "state", "rates", "output")
 """In the order computed. The critic reads `encoded`, and so never sees the system."""
@@ -33,6 +37,7 @@ class Policy(nn.Module):
                 getattr(layer, "reset_parameters", lambda: None)()
         self.log_std = nn.Parameter(torch.zeros(0 if spaces.discrete else spaces.n_outputs))
         self.encoded, self.state, self.rates, self.output = (self._site() for _ in SITES)
+        self.card: dict[str, Any] = {}
         self.eval()
 
     def forward(self, observations: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch output"]:
@@ -44,6 +49,20 @@ class Policy(nn.Module):
     def value(self, observations: Float[Tensor, "*batch n"]) -> Float[Tensor, " *batch"]:
         """The critic's estimate of the return to come, in units of the scaled reward."""
         return self.critic(self._encode(observations)).squeeze(-1)
+
+    def act(self, observation: ArrayLike | Mapping[str, ArrayLike]) -> Any:
+        """The deterministic action for `env.step`; for a batch of observations, one for each."""
+        flat = as_given(self.card["task"], self.spaces.n_observations, observation)
+        if not np.isfinite(flat).all():
+            raise ValueError("the observation holds NaN or infinite values")
+        action = self.spaces.action(self._outputs(flat))
+        return action.item() if self.spaces.discrete and not action.ndim else action
+
+    @torch.inference_mode()
+    def _outputs(
+        self, observations: Float32[np.ndarray, "*batch n"]
+    ) -> Float32[np.ndarray, "*batch output"]:
+        return self(torch.tensor(observations)).cpu().numpy()
 
     def _encode(self, observations: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch species"]:
         given = torch.as_tensor(observations).to(self.log_std)

@@ -7,9 +7,11 @@ import importlib
 import io
 import math
 import os
+import reprlib
 import sys
 import warnings
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -67,6 +69,10 @@ class Spaces:
     def discrete(self) -> bool:
         return self.shape is None
 
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(f"action{self.first + index}" for index in range(self.n_outputs))
+
     def action(self, outputs: Float[np.ndarray, "*batch output"]) -> Shaped[np.ndarray, "*batch ..."]:
         """The largest logit's action, or the mean clipped to the box."""
         if self.shape is None:
@@ -121,6 +127,26 @@ def flatten(space: gym.Space, observation: Any) -> Any:
     if isinstance(space, gym.spaces.Box):
         return np.ravel(observation)
     return gym.spaces.flatten(space, observation)
+
+
+def as_given(task: str, n: int, observation: Any) -> Float32[np.ndarray, "*batch n"]:
+    """Flat observations as they are, and one as the task gives it, flattened."""
+    with contextlib.suppress(TypeError, ValueError):
+        if (array := np.asarray(observation, dtype=np.float32)).shape[-1:] == (n,):
+            return array
+    space = _observation_space(task)
+    try:
+        if space.shape is None or np.shape(observation) == space.shape:
+            return np.asarray(flatten(space, observation), dtype=np.float32)
+    except (IndexError, KeyError, TypeError, ValueError):
+        pass
+    raise ValueError(f"{reprlib.repr(observation)} is no observation of {task}, of {n} numbers")
+
+
+@cache
+def _observation_space(task: str) -> gym.Space:
+    with make(task) as env:
+        return env.observation_space
 
 
 class Envs:

@@ -27,10 +27,7 @@ def write(path: Path, policy: Policy, card: dict[str, Any]) -> None:
     _AGENT.write_tensors(path, policy.state_dict(), header)
 
 
-def read(
-    path: Path, kind: type[P], function: Callable[..., Tensor] | None = None
-) -> tuple[P, dict[str, Any]]:
-    """The policy, as a `kind`, and its card."""
+def read(path: Path, kind: type[P], function: Callable[..., Tensor] | None = None) -> P:
     weights, header = _AGENT.read_tensors(path)
     try:
         policy = kind(restore(header["reservoir"], function), Spaces.from_plain(header["spaces"]))
@@ -39,7 +36,8 @@ def read(
         raise ValueError(f"{path} is damaged: {error}") from error
     except LookupError as error:
         raise ValueError(f"{path}: {error}") from error
-    return policy, header["card"]
+    policy.card = header["card"]
+    return policy
 
 
 def read_card(path: Path) -> dict[str, Any]:
@@ -50,6 +48,7 @@ def locate(agent: str | os.PathLike[str], task: str | None = None) -> Path:
     """An agent's file. A shipped name wins over a folder of that name; write `./name`."""
     shelf = shipped_agents()
     if isinstance(agent, str) and agent in shelf:
+        task = shelf[agent][0] if task is None and len(shelf[agent]) == 1 else task
         if task not in shelf[agent]:
             asked = "name a task" if task is None else f"no agent is shipped for {task!r}"
             raise ValueError(f"{asked}: {agent} plays {', '.join(shelf[agent])}")

@@ -1,0 +1,42 @@
+"""Holding named units still, such as the genes of an agent."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from mwi.hooks import edits, sites
+from mwi.hooks.sites import Hookable
+
+
+@contextmanager
+def knock_out(
+    agent: Hookable, species: str | Sequence[str], *, site: str = "state", to: ArrayLike = 0.0
+) -> Iterator[None]:
+    """Inside the block, hold `species` at `to`: one number, or one for each of them.
+
+    At `state` the network sees none of the species. At `rates` the decoder is not told its rate.
+    """
+    point = sites.locate(agent, site, None)
+    if not (units := sites.units(agent, point)):
+        raise ValueError(f"{point.name} has no named units; mwi.steer and mwi.ablate need none")
+    names = [species] if isinstance(species, str) else list(species)
+    if unknown := [name for name in names if name not in units]:
+        raise ValueError(f"unknown species {unknown[0]!r}; use one of {', '.join(units[:30])}")
+    chosen = torch.tensor([units.index(name) for name in names], dtype=torch.long)
+    values = edits.finite(to, "to")
+    if values.shape not in ((), (len(names),)):
+        raise ValueError(f"to has shape {[*values.shape]}, for {len(names)} species")
+
+    def hold(acts: Float[Tensor, "game pos d"]) -> Float[Tensor, "game pos d"]:
+        held = acts.clone()
+        held[..., chosen] = values.to(acts)
+        return held
+
+    with edits.changed(agent, {point: hold}, None):
+        yield

@@ -1,0 +1,52 @@
+"""A trained policy with hook points."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from types import SimpleNamespace
+
+from torch import Tensor, nn
+from transformer_lens import HookedRootModule
+from transformer_lens.hook_points import HookPoint
+
+from mwi.reservoirs.dynamics import Reservoir
+from mwi.reservoirs.play import MAX_STEPS
+from mwi.reservoirs.policy import SITES, Policy
+from mwi.reservoirs.rollouts import Playing, Rollouts
+from mwi.reservoirs.tasks import Spaces
+from mwi.train.ppo import agent_file
+
+
+class Agent(Policy, HookedRootModule):
+    """Its sites are `encoded`, `state` and `rates`, with a unit for each species, and `output`."""
+
+    def __init__(self, reservoir: Reservoir, spaces: Spaces) -> None:
+        super().__init__(reservoir, spaces)
+        self.cfg = SimpleNamespace(d_observation=spaces.n_observations)
+        self.hook_units = dict.fromkeys(SITES, tuple(reservoir.species))
+        self.hook_units["output"] = spaces.output_names
+        self.setup()
+
+    def play(self, episodes: int = 10, *, seed: int = 0, steps: int = MAX_STEPS) -> Rollouts:
+        """Play episodes that no training sees, with any hooks in force, for `steps` at most."""
+        return Playing(self.card["task"], self.spaces, self._outputs, steps).sample(episodes, seed)
+
+    def __repr__(self) -> str:
+        return f"<agent {self.reservoir.name} on {self.card.get('task')}>"
+
+    def _site(self) -> nn.Module:
+        return HookPoint()
+
+
+def load_agent(
+    agent: str | os.PathLike[str],
+    task: str | None = None,
+    *,
+    function: Callable[..., Tensor] | None = None,
+) -> Agent:
+    """A shipped agent by its reservoir and task, or a trained one by its folder or file.
+
+    An agent on a Python `function` needs it again, as code is never stored.
+    """
+    return agent_file.read(agent_file.locate(agent, task), Agent, function)

@@ -1,0 +1,35 @@
+"""Copy trained agents into data/agents: python scripts/ship_agents.py RUN_FOLDER...
+
+Of several runs of one reservoir on one task, the lowest seed that solves CartPole on the tuning
+episodes is taken, or else the best there. The returns on an agent's card play no part.
+"""
+
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from mwi.reservoirs.play import TUNING_SEED
+from mwi.reservoirs.policy import Policy
+from mwi.reservoirs.suite import slug
+from mwi.store import write_bytes
+from mwi.train.ppo import agent_file
+from mwi.train.ppo.layers import Mirror
+from mwi.train.ppo.run import returns
+from mwi.train.shelf import AGENTS
+
+SOLVED = 475
+
+runs = defaultdict(dict)
+for path in map(agent_file.locate, map(Path, sys.argv[1:])):
+    card = agent_file.read_card(path)
+    runs[card["reservoir"], card["task"]][card["seed"]] = path
+for (name, task), by_seed in runs.items():
+    scores = dict.fromkeys(sorted(by_seed), 0.0)
+    for seed in scores if task == "CartPole-v1" else ():
+        player = Mirror(agent_file.read(by_seed[seed], Policy))
+        scores[seed] = float(np.mean(returns(player, task, TUNING_SEED)))
+    seed = max(scores, key=lambda seed: min(scores[seed], SOLVED))
+    write_bytes(AGENTS / slug(task) / f"{name}.safetensors", by_seed[seed].read_bytes())
+    print(f"{name} on {task}: seed {seed}", *[scores] * any(scores.values()))
