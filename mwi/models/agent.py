@@ -27,6 +27,7 @@ class Agent(Policy, HookedRootModule):
         self.hook_units = dict.fromkeys(SITES, tuple(reservoir.species))
         self.hook_units["output"] = spaces.output_names
         self.setup()
+        self.reservoir.name = reservoir.name  # setup() names every module after its place
 
     def play(self, episodes: int = 10, *, seed: int = 0, steps: int = MAX_STEPS) -> Rollouts:
         """Play episodes that no training sees, with any hooks in force, for `steps` at most."""

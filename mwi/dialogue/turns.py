@@ -1,0 +1,212 @@
+"""One turn: route the message, design a state, let the agent act, and word what it did."""
+
+from __future__ import annotations
+
+import operator
+import os
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import ArrayLike
+
+from mwi.dialogue import frames, routing, states
+from mwi.dialogue.cards import CARDS
+from mwi.dialogue.frames import Frame
+from mwi.dialogue.server import MalformedError, Server
+from mwi.reservoirs.policy import Policy
+from mwi.reservoirs.tasks import as_given
+from mwi.train.ppo import agent_file
+from mwi.train.shelf import shipped_agents
+
+Speaker: TypeAlias = str | os.PathLike[str] | Policy
+
+MAX_MESSAGE = 2000
+_SHOWN_FIELDS = 11
+
+
+@dataclass(frozen=True, repr=False)
+class Turn:
+    """If the message fits no task, `task` and all that follows from it are None."""
+
+    message: str
+    reply: str
+    router: str
+    score: float | None
+    notes: tuple[str, ...] = ()
+    task: str | None = None
+    goal: str | None = None
+    intended: str | None = None
+    """The move that was asked for, or else the reference player's in this state."""
+    state: list[float] | None = None
+    state_from: str | None = None
+    action: int | list[float] | None = None
+    move: str | None = None
+    value: float | None = None
+    advantage: float | None = None
+    """How many deviations `value` lies above its mean over states that the reference visits."""
+    tone: str | None = None
+    paraphrase: str | None = None
+
+    @property
+    def frame(self) -> Frame | None:
+        return Frame(self.task, self.move, self.tone) if self.task and self.move and self.tone else None
+
+    @property
+    def agrees(self) -> bool | None:
+        return None if self.intended is None else self.move == self.intended
+
+    @property
+    def df(self) -> pd.DataFrame:
+        """The trace, a row for each step."""
+        return pd.DataFrame(self._trace(), columns=["step", "result"])
+
+    def _plain(self) -> dict[str, Any]:
+        return {**asdict(self), "agrees": self.agrees}
+
+    def _trace(self) -> Iterator[tuple[str, str]]:
+        score = "" if self.score is None else f", similarity {self.score:.2f}"
+        yield "task", f"{self.task or 'none fits'} (by {self.router}{score})"
+        if self.task and self.state:
+            names = CARDS[self.task].fields[:_SHOWN_FIELDS]
+            shown = [f"{name} {x:.3g}" for name, x in zip(names, self.state, strict=False)]
+            shown += [f"{len(self.state)} numbers in all"] * (len(names) < len(self.state))
+            verdict = {None: "", True: ", as intended", False: f", and not {self.intended}"}
+            yield "goal", str(self.goal)
+            yield "state", f"{', '.join(shown)} ({self.state_from})"
+            yield "action", f"{np.round(np.array(self.action), 3).tolist()}"
+            yield "move", f"{self.move}{verdict[self.agrees]}"
+            yield "value", f"{self.value:.2f}, {self.advantage:+.2f} deviations: {self.tone}"
+        yield from (("note", note) for note in self.notes)
+        yield "reply", self.reply
+        if self.paraphrase:
+            yield "paraphrase", f"{self.paraphrase} (the server's words)"
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{step:<11}{result}" for step, result in self._trace())
+
+    def _repr_html_(self) -> str:
+        with pd.option_context("display.max_colwidth", None):
+            return self.df.to_html(index=False, header=False)
+
+
+@torch.no_grad()
+def talk(
+    agent: Speaker,
+    message: str,
+    *,
+    task: str | None = None,
+    state: ArrayLike | None = None,
+    seed: int = 0,
+    router: str = "embedding",
+    base_url: str | None = None,
+    model: str = "gpt-4o-mini",
+    timeout: float = 30,
+) -> Turn:
+    """Say something to an agent, a run's folder, or all the shipped agents of a reservoir.
+
+    `task` and `state` fix what would be inferred. With `base_url`, `model` on that
+    OpenAI-compatible server routes, proposes the state and adds a paraphrase.
+    """
+    message, agents = _checked(message), agents_of(agent, task)
+    if operator.index(seed) < 0:
+        raise ValueError(f"the seed is {seed}; it must not be negative")
+    if state is not None and len(agents) > 1:
+        raise ValueError("a state belongs to one task; name it with task=")
+    server = None if base_url is None else Server(base_url, model, timeout)
+    notes: list[str] = []
+    route, forced = None, task is not None or state is not None
+    if server:
+        with _noted(notes, "the message was routed locally"):
+            route = server.route(message, agents, forced=forced)
+    if route is None:
+        local = routing.router(router)
+        route = local(message, agents, forced=forced)
+        notes += filter(None, [local.note])
+    if route.task is None:
+        reply = f"That fits no task that I play. I know {', '.join(agents)}."
+        return Turn(message, reply, route.by, route.score, tuple(notes))
+
+    card, bank, intended = CARDS[route.task], states.bank(route.task), route.move
+    goal = card.goal if intended is None else card.moves[intended].does
+    source = "yours"
+    if state is None and server and len(card.fields) == bank.visited.shape[1]:
+        with _noted(notes, "a recorded state was used"):
+            state, source = server.state(route.task, goal, bank), "the server's"
+    if state is None:
+        state, made = bank.draw(intended, seed)
+        source, intended = f"where {bank.reference} chooses {made}", intended or made
+        if made != intended:
+            notes.append(f"No recorded state calls for {intended}: the reference never chooses it.")
+
+    answer = respond(agents[route.task](), state)
+    reply = frames.render(Frame(route.task, answer["move"], answer["tone"]), seed)
+    turn = Turn(message, reply, route.by, route.score, (), route.task, goal, intended, **answer)
+    if server:
+        with _noted(notes, "there is no paraphrase"):
+            turn = replace(turn, paraphrase=server.paraphrase(reply))
+    return replace(turn, state_from=source, notes=tuple(notes))
+
+
+def respond(agent: Policy, state: ArrayLike) -> dict[str, Any]:
+    """The agent's whole part in a turn. It never sees the message."""
+    task = agent.card["task"]
+    given = as_given(task, agent.spaces.n_observations, state)
+    if given.ndim != 1:
+        raise ValueError(f"a turn takes one state, and this has shape {[*given.shape]}")
+    action, value = agent.act(given), float(agent.value(torch.tensor(given)))
+    usual = agent.value(torch.tensor(states.bank(task).visited))
+    advantage = (value - float(usual.mean())) / (float(usual.std()) or 1)
+    return {
+        "state": given.tolist(),
+        "action": np.asarray(action).tolist(),
+        "move": CARDS[task].move(action, agent.spaces),
+        "value": value,
+        "advantage": advantage,
+        "tone": frames.tone(advantage),
+    }
+
+
+def agents_of(speaker: Speaker, task: str | None) -> Mapping[str, Callable[[], Policy]]:
+    """What loads the speaker's agent for each task, or for the one that is named."""
+    agents: dict[str, Callable[[], Policy]]
+    if isinstance(speaker, Policy):
+        agents = {speaker.card["task"]: lambda: speaker}
+    else:
+        shelved = shipped_agents().get(speaker, []) if isinstance(speaker, str) else []
+        paths = [agent_file.locate(speaker, name) for name in shelved] or [agent_file.locate(speaker)]
+        agents = {
+            agent_file.read_card(path)["task"]: partial(agent_file.read, path, Policy)
+            for path in paths
+        }
+    if task is not None and task not in agents:
+        raise ValueError(f"there is no agent for {task!r}; this one plays {', '.join(agents)}")
+    if unknown := agents.keys() - CARDS.keys():
+        raise ValueError(f"there are no words for {unknown.pop()}, only for {', '.join(CARDS)}")
+    return agents if task is None else {task: agents[task]}
+
+
+def _checked(message: str) -> str:
+    if not isinstance(message, str):
+        raise TypeError(f"a message is text, not a {type(message).__name__}")
+    if len(message) > MAX_MESSAGE:
+        raise ValueError(f"the message has {len(message):,} characters; the limit is {MAX_MESSAGE:,}")
+    # Bytes that a terminal could not decode arrive as surrogates, which no tokenizer takes.
+    message = "".join(" " if unicodedata.category(c) == "Cs" else c for c in message).strip()
+    if not message:
+        raise ValueError("the message is empty")
+    return message
+
+
+@contextmanager
+def _noted(notes: list[str], instead: str) -> Iterator[None]:
+    try:
+        yield
+    except MalformedError as error:
+        notes.append(f"{error}, so {instead}.")
