@@ -118,7 +118,9 @@ def _observations(
     if array.dtype.kind not in "iuf" or not np.isfinite(array).all():
         raise ValueError("observations must be finite numbers")
     every = np.ones((len(array), array.shape[1] if array.ndim == 3 else 1), dtype=bool)
-    return array.astype(np.float32, copy=False), games.mask if isinstance(games, Episodes) else every
+    return array.astype(np.float32, copy=False), games.mask if isinstance(
+        games, Episodes
+    ) else every
 
 
 def n_positions(model: Any, tokens: np.ndarray | Tensor) -> int:

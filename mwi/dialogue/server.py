@@ -40,7 +40,9 @@ class Server:
         except httpx.InvalidURL:
             url = httpx.URL()
         if url.scheme not in ("http", "https") or not url.host:
-            raise ValueError("the base URL must be an http or https one, as http://localhost:8000/v1")
+            raise ValueError(
+                "the base URL must be an http or https one, as http://localhost:8000/v1"
+            )
         if not 0 < timeout < math.inf:
             raise ValueError(f"the time-out is {timeout}; it must be a positive number of seconds")
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
@@ -102,7 +104,9 @@ class Server:
                 raise ValueError
             return shown
 
-        prompt = "Say the user's sentence in other words, with the same action and mood. Add nothing."
+        prompt = (
+            "Say the user's sentence in other words, with the same action and mood. Add nothing."
+        )
         return self._ask(prompt, reply, read, "a short paraphrase")
 
     def _ask(self, system: str, user: str, read: Callable[[str], T], wanted: str) -> T:
@@ -120,7 +124,14 @@ class Server:
                 failure = TimeoutError(f"{self._name} timed out after {self._timeout:g} s")
             except httpx.HTTPError as error:
                 failure = ConnectionError(f"cannot reach {self._name}: {type(error).__name__}")
-            except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
+            except (
+                ArithmeticError,
+                AttributeError,
+                LookupError,
+                RecursionError,
+                TypeError,
+                ValueError,
+            ):
                 failure, wait = MalformedError(f"The server's replies were not {wanted}"), 0
             else:
                 code = response.status_code

@@ -56,7 +56,11 @@ class Turn:
 
     @property
     def frame(self) -> Frame | None:
-        return Frame(self.task, self.move, self.tone) if self.task and self.move and self.tone else None
+        return (
+            Frame(self.task, self.move, self.tone)
+            if self.task and self.move and self.tone
+            else None
+        )
 
     @property
     def agrees(self) -> bool | None:
@@ -180,7 +184,9 @@ def agents_of(speaker: Speaker, task: str | None) -> Mapping[str, Callable[[], P
         agents = {speaker.card["task"]: lambda: speaker}
     else:
         shelved = shipped_agents().get(speaker, []) if isinstance(speaker, str) else []
-        paths = [agent_file.locate(speaker, name) for name in shelved] or [agent_file.locate(speaker)]
+        paths = [agent_file.locate(speaker, name) for name in shelved] or [
+            agent_file.locate(speaker)
+        ]
         agents = {
             agent_file.read_card(path)["task"]: partial(agent_file.read, path, Policy)
             for path in paths
@@ -196,7 +202,9 @@ def _checked(message: str) -> str:
     if not isinstance(message, str):
         raise TypeError(f"a message is text, not a {type(message).__name__}")
     if len(message) > MAX_MESSAGE:
-        raise ValueError(f"the message has {len(message):,} characters; the limit is {MAX_MESSAGE:,}")
+        raise ValueError(
+            f"the message has {len(message):,} characters; the limit is {MAX_MESSAGE:,}"
+        )
     # Bytes that a terminal could not decode arrive as surrogates, which no tokenizer takes.
     message = "".join(" " if unicodedata.category(c) == "Cs" else c for c in message).strip()
     if not message:

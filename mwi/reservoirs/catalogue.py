@@ -45,7 +45,9 @@ def reservoir(
     if callable(source):
         found: Reservoir = _function(source, species, mean if initial is None else initial)
     else:
-        found = (isinstance(source, str) and networks.built_in(source)) or _file(source, ignore_events)
+        found = (isinstance(source, str) and networks.built_in(source)) or _file(
+            source, ignore_events
+        )
     if mean is not None:
         given = [np.asarray(values, dtype=float) for values in (mean, deviation)]
         if any(values.shape != found.initial.shape for values in given):

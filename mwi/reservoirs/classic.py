@@ -39,7 +39,9 @@ class Classic(Envs):
         self._restart(np.arange(len(self.states)))
 
     def step(
-        self, outputs: Float32[np.ndarray, "env output"], live: Bool[np.ndarray, " env"] | None = None
+        self,
+        outputs: Float32[np.ndarray, "env output"],
+        live: Bool[np.ndarray, " env"] | None = None,
     ) -> Transition:
         outputs = np.ascontiguousarray(outputs, dtype=np.float32)
         *after, ended = _step(
@@ -83,7 +85,13 @@ def _step(
     ages += 1
     truncated = ages >= limit
     _observe(task, states, observations)
-    return observations.copy(), rewards, terminated, truncated, np.flatnonzero(terminated | truncated)
+    return (
+        observations.copy(),
+        rewards,
+        terminated,
+        truncated,
+        np.flatnonzero(terminated | truncated),
+    )
 
 
 @_kernel

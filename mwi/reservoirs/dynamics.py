@@ -210,7 +210,9 @@ class Network(Reservoir):
         self.layers = nn.Sequential()
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            for n_in, n_out in zip([width, *hidden], [*hidden, width], strict=True) if hidden else ():
+            for n_in, n_out in (
+                zip([width, *hidden], [*hidden, width], strict=True) if hidden else ()
+            ):
                 self.layers.extend([nn.Linear(n_in, n_out), nn.SiLU()])
         del self.layers[-1:]
         self.requires_grad_(trained)

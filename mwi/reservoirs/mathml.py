@@ -92,7 +92,9 @@ class Translator:
                 raise ValueError(f"the function {tree.getName()!r} is not defined")
             names, body = self._functions[tree.getName()]
             if len(names) != len(values):
-                raise ValueError(f"{tree.getName()} takes {len(names)} arguments, not {len(values)}")
+                raise ValueError(
+                    f"{tree.getName()} takes {len(names)} arguments, not {len(values)}"
+                )
         elif kind in _DERIVED:
             if len(values) == 1 and kind in ("log", "root"):
                 values.insert(0, self.build.constant(10 if kind == "log" else 2))

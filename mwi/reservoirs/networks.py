@@ -21,15 +21,11 @@ _PAPER_WIDTH = 256
 _RANDOM_HIDDEN = [32]
 
 
-def width(system: str) -> int:
-    return len(SYSTEMS[system]["mean"])
-
-
-def controls(system: str) -> dict[str, str]:
-    """The controls at a system's own width. Lorenz is not clamped: its clamp is the identity."""
-    identity = f"identity-{width(system)}"
-    clamp = identity if SYSTEMS[system].get("signed") else f"clamp-{system}"
-    return {"identity": identity, "clamp": clamp, "random": f"random-{width(system)}"}
+def controls(system: str, width: int | None = None) -> dict[str, str]:
+    """The controls at a system's own width, which a built-in one knows. Lorenz has no clamp."""
+    width = width or len(SYSTEMS[system]["mean"])
+    clamp = {"clamp": f"clamp-{system}"} if system in GENE_NETWORKS else {}
+    return {"identity": f"identity-{width}", **clamp, "random": f"random-{width}"}
 
 
 def built_in(name: str) -> Reservoir | None:

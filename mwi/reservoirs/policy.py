@@ -44,7 +44,9 @@ class Policy(nn.Module):
         z = self._encode(observations)
         x = self.state(self.scales.place(z) if self.scales else z)
         rates = self.rates(self.reservoir(x))
-        return self.output(_rowwise(self.decoder, self.scales.read(rates) if self.scales else rates))
+        return self.output(
+            _rowwise(self.decoder, self.scales.read(rates) if self.scales else rates)
+        )
 
     def value(self, observations: Float[Tensor, "*batch n"]) -> Float[Tensor, " *batch"]:
         """The critic's estimate of the return to come, in units of the scaled reward."""

@@ -47,7 +47,9 @@ class Spaces:
     def of(cls, env: gym.Env) -> Spaces:
         seen, acts, name = env.observation_space, env.action_space, env.spec and env.spec.id
         if not seen.is_np_flattenable or gym.spaces.flatdim(seen) > MAX_OBSERVATION:
-            raise ValueError(f"{name} observes {seen}; it must flatten to {MAX_OBSERVATION:,} at most")
+            raise ValueError(
+                f"{name} observes {seen}; it must flatten to {MAX_OBSERVATION:,} at most"
+            )
         n = gym.spaces.flatdim(seen)
         if not isinstance(acts, gym.spaces.Discrete | gym.spaces.Box):
             raise ValueError(f"{name} acts in {acts}; only Discrete and Box are supported")
@@ -73,7 +75,9 @@ class Spaces:
     def output_names(self) -> tuple[str, ...]:
         return tuple(f"action{self.first + index}" for index in range(self.n_outputs))
 
-    def action(self, outputs: Float[np.ndarray, "*batch output"]) -> Shaped[np.ndarray, "*batch ..."]:
+    def action(
+        self, outputs: Float[np.ndarray, "*batch output"]
+    ) -> Shaped[np.ndarray, "*batch ..."]:
         """The largest logit's action, or the mean clipped to the box."""
         if self.shape is None:
             return outputs.argmax(-1) + self.first
@@ -167,7 +171,9 @@ class Envs:
             self.observations[index] = flatten(self._seen, env.reset(seed=int(seeds[index]))[0])
 
     def step(
-        self, outputs: Float32[np.ndarray, "env output"], live: Bool[np.ndarray, " env"] | None = None
+        self,
+        outputs: Float32[np.ndarray, "env output"],
+        live: Bool[np.ndarray, " env"] | None = None,
     ) -> Transition:
         """Take the action that each row of `outputs` stands for, in the copies that are `live`."""
         n, actions = len(self._envs), self.spaces.action(outputs)

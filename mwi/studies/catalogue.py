@@ -12,11 +12,12 @@ import torch
 from mwi.hooks.sites import Hookable, fingerprint
 from mwi.studies.findings import Study
 from mwi.studies.metaothello.subject import Subject
-from mwi.studies.names import STUDIES
+from mwi.studies.names import OF_AGENTS, STUDIES
 from mwi.studies.poker import study as poker
 
 GAMES = 300
 _FEWEST, _MOST = 12, 5000
+_SPEAKER = "weimann2004"  # it has an agent for every task
 
 
 @torch.no_grad()
@@ -28,12 +29,20 @@ def study(
     world: str | None = None,
     layer: int | None = None,
     head: int | None = None,
+    **grid: Any,
 ) -> Study:
     """Run a study on a model, or its name or path; by default, on a shipped one.
 
     `n` games or prefixes stand behind each figure; in poker, a multiple of it. `layer` and `head`
-    name a head for `routing` to steer, in place of the one that it finds.
+    name a head for `routing` to steer, in place of the one that it finds. `reservoirs` takes the
+    options of its `grid` instead: reservoirs, tasks, seeds, steps, paper, keep and address.
     """
+    if grid and name != "reservoirs":
+        raise TypeError(f"the study {name} takes no option {next(iter(grid))!r}")
+    if name in OF_AGENTS:
+        if (n, world, layer, head) != (GAMES, None, None, None) or (model and name != "talk"):
+            raise ValueError(f"{name} is a study of agents, and takes no option of a transformer's")
+        return _of_agents(name, model, grid)
     check(name, n)
     entry, options = STUDIES[name], {"layer": layer, "head": head}
     options = {key: value for key, value in options.items() if value is not None}
@@ -56,9 +65,23 @@ def study(
     return Study(name, entry.title, {**identity, **settings, "n": n, **options}, panels)
 
 
+def _of_agents(name: str, speaker: Any, grid: dict[str, Any]) -> Study:
+    if name == "reservoirs":
+        panels, settings = import_module("mwi.studies.reservoirs.study").panels(**grid)
+    else:
+        speaker = speaker or _SPEAKER
+        panels, settings = (
+            import_module("mwi.studies.talk").panels(speaker),
+            {"model": str(speaker)},
+        )
+    return Study(name, OF_AGENTS[name], settings, panels)
+
+
 def check(name: str, n: int) -> None:
     if name not in STUDIES:
-        nearest = get_close_matches(str(name), STUDIES, cutoff=0)
+        if name in OF_AGENTS:
+            raise ValueError(f"{name} is a study of agents, not of a model")
+        nearest = get_close_matches(str(name), [*STUDIES, *OF_AGENTS], cutoff=0)
         raise ValueError(f"unknown study {name!r}; the nearest are {', '.join(nearest)}")
     if not isinstance(n, int) or not _FEWEST <= n <= _MOST:
         raise ValueError(f"a study takes {_FEWEST} to {_MOST:,} games, not {n!r}")

@@ -19,6 +19,7 @@ from mwi.viz import charts
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
+_MOST_ROWS_SHOWN = 100
 _FORMAT = Format("mwi-study", version=1, fields={"name": str, "title": str, "panels": list})
 
 
@@ -97,7 +98,8 @@ class Study:
 
     def _repr_html_(self) -> str:
         """The summaries; the tables behind figures are long."""
-        shown = [panel for panel in self._panels if not panel.axes] or self._panels
+        short = [p for p in self._panels if not p.axes and len(p.df) <= _MOST_ROWS_SHOWN]
+        shown = short or self._panels
         parts = (f"<p>{escape(panel.about)}</p>{panel.df.to_html(index=False)}" for panel in shown)
         return f"<h4>{escape(self.title)}</h4>{''.join(parts)}"
 

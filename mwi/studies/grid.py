@@ -9,19 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from mwi import inputs
 from mwi.store import check_writable
 from mwi.studies import catalogue
 from mwi.studies.findings import Study, load_study
+from mwi.studies.runner import run_jobs
 from mwi.train import checkpoint
 from mwi.train.recipe import PRESETS
 from mwi.train.run import train_model
 from mwi.train.shelf import locate
 from mwi.worlds import registry
-
-_RETRIES = 5
 
 
 @dataclass(frozen=True)
@@ -98,43 +94,4 @@ def run_grid(
         except (TypeError, ValueError) as error:
             raise ValueError(f"job {index}: {error}") from error
     check_writable(root / "jobs")
-    if address is None:
-        results = [job.run(path) for path, job in work.items()]
-    else:
-        results = _on_ray(work, address)
-    return [study for studies in results for study in studies]
-
-
-def _on_ray(work: Mapping[Path, Job], address: str) -> list[list[Study]]:
-    try:
-        import ray
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("an address needs Ray: pip install 'mwi[ray]'") from error
-
-    started = not ray.is_initialized()
-    if started:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        local = {"include_dashboard": False} if address == "local" else {}
-        ray.init(address, log_to_driver=False, **local)
-    try:
-        task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_alone)
-        pending = [task.remote(job, path, Path.cwd()) for path, job in work.items()]
-        left = pending
-        with inputs.progress("jobs", len(pending), "job") as bar:
-            while left:  # a job that fails is raised only once the others are done and stored
-                left = ray.wait(left)[1]
-                bar.update()
-        try:
-            return ray.get(pending)
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from None
-    finally:
-        if started:
-            ray.shutdown()
-
-
-def _run_alone(job: Job, folder: Path, cwd: Path) -> list[Study]:
-    torch.set_num_threads(1)
-    if cwd.is_dir():  # a job's model may be a relative path
-        os.chdir(cwd)
-    return job.run(folder)
+    return [study for studies in run_jobs(work, address) for study in studies]

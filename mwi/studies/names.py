@@ -41,4 +41,9 @@ STUDIES = {
     "poker": Entry("study.panels", "Are there beliefs about unseen cards?", ("holdem",)),
 }
 
+OF_AGENTS = {
+    "reservoirs": "Does it matter which system stands inside an agent?",
+    "talk": "Is a message understood, and answered with the move that it asks for?",
+}
+
 SUITES = ("metaothello", "beyond")

@@ -14,15 +14,19 @@ from mwi.train.shelf import shipped
 
 _TWO_RULES = "classic+nomidflip-6x6"
 _FOUR_RULES = "classic+nomidflip+delflank+iago-6x6"
+_OPTIONS = {
+    **{suite: {"n", "keep", "address"} for suite in SUITES},
+    "reservoirs": {"reservoirs", "tasks", "seeds", "steps", "paper", "keep", "address"},
+    "talk": {"model"},
+}
+_FLAGS = {"n": "sample", "reservoirs": "reservoir", "tasks": "task"}
 
 
 def run(name: str, **options: Any) -> tuple[list[Study], list[str]]:
     """One study or a suite, and notes on what it leaves out."""
-    allowed = (
-        {"n", "keep", "address"} if name in SUITES else {"n", "model", "world", "layer", "head"}
-    )
+    allowed = _OPTIONS.get(name, {"n", "model", "world", "layer", "head"})
     if extra := sorted(options.keys() - allowed):
-        raise ValueError(f"--{extra[0]} does not go with {name}")
+        raise ValueError(f"--{_FLAGS.get(extra[0], extra[0])} does not go with {name}")
     if name not in SUITES:
         return [catalogue.study(name, **options)], []
 

@@ -57,7 +57,9 @@ def panels(speaker: Speaker) -> list[Panel]:
 
 def _routing() -> pd.DataFrame:
     held_out, tables = messages("test"), {}
-    for route in {router.embed.name: router for router in map(routing.router, routing.ROUTERS)}.values():
+    for route in {
+        router.embed.name: router for router in map(routing.router, routing.ROUTERS)
+    }.values():
         found = [route(message, CARDS) for message in held_out["message"]]
         task = held_out["task"] == [r.task or "" for r in found]
         move = task & (held_out["move"] == [r.move for r in found])

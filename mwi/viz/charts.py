@@ -19,6 +19,7 @@ _CONTROL_WORDS = (
     "mean",
     "unaligned",
     "raw in",
+    "controls",
 )
 
 
@@ -35,6 +36,7 @@ def _series(table: pd.DataFrame, by: str) -> Iterator[tuple[str, pd.DataFrame, s
 
 def curves(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
     figure = go.Figure(layout=theme.LAYOUT)
+    used: set[str] = set()
     for name, rows, colour in _series(table, by):
         band = rows.dropna()
         figure.add_scatter(
@@ -48,7 +50,8 @@ def curves(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
             legendgroup=name,
             showlegend=False,
         )
-        line = {"color": colour, "dash": "dot" if name.endswith(", mlp") else None}
+        dash = "dot" if name.endswith(", mlp") else "dash" if colour in used else None
+        line, used = {"color": colour, "dash": dash}, {*used, colour}
         figure.add_scatter(x=rows[x], y=rows["value"], name=name, legendgroup=name, line=line)
     figure.update_xaxes(title=x, zeroline=False).update_yaxes(title=y_title, hoverformat=".4f")
     return figure.update_layout(hovermode="x unified")

@@ -18,12 +18,15 @@ from torch import nn
 
 from mwi.reservoirs.compiled import Compiled
 from mwi.reservoirs.dynamics import Equations, Network, Reservoir
+from mwi.reservoirs.play import Player
 from mwi.reservoirs.policy import Policy
 from mwi.reservoirs.scales import INFINITE_RATE, Scales
 
 Batch = Float32[np.ndarray, "feature batch"]
 Vector = Float32[np.ndarray, " feature"]
 Matrix = Float32[np.ndarray, "out in"]
+
+_LAYERS_BEFORE = {"state": 1, "rates": 2}
 
 f32 = np.float32
 # Sums may be reordered, but NaN and infinity keep their meaning.
@@ -62,12 +65,38 @@ class Mirror:
         for norm in self._norms:
             norm.training = mode
 
-    def __call__(self, observations: Float32[np.ndarray, "env n"]) -> Float32[np.ndarray, "env out"]:
+    def __call__(
+        self, observations: Float32[np.ndarray, "env n"]
+    ) -> Float32[np.ndarray, "env out"]:
         return self.actor.forward(self.encoder.forward(observations.T.copy())).T
+
+    def read(
+        self, site: str, observations: Float32[np.ndarray, "env n"]
+    ) -> Float32[np.ndarray, "env species"]:
+        """The `state` or the `rates` of a system with scales."""
+        before = self.actor.layers[: _LAYERS_BEFORE[site]]
+        return Chain([self.encoder, *before]).forward(observations.T.copy()).T
+
+    def holding(self, site: str, species: int, value: float) -> Player:
+        """The policy under `mwi.knock_out`, without torch's overhead."""
+        cut = _LAYERS_BEFORE[site]
+        before, after = (
+            Chain([self.encoder, *self.actor.layers[:cut]]),
+            Chain(self.actor.layers[cut:]),
+        )
+
+        def player(observations: Float32[np.ndarray, "env n"]) -> Float32[np.ndarray, "env out"]:
+            held = before.forward(observations.T.copy())
+            held[species] = value
+            return after.forward(held).T
+
+        return player
 
     def value(self, observations: Float32[np.ndarray, "env n"]) -> Float32[np.ndarray, " env"]:
         parts = np.split(observations, range(256, len(observations), 256))  # each fits the cache
-        return np.concatenate([self.critic.forward(self.encoder.forward(p.T.copy()))[0] for p in parts])
+        return np.concatenate(
+            [self.critic.forward(self.encoder.forward(p.T.copy()))[0] for p in parts]
+        )
 
 
 class Chain:
@@ -99,7 +128,9 @@ def _mirrored(modules: Iterable[nn.Module]) -> list[Layer]:
 def _system(reservoir: Reservoir) -> Layer:
     if isinstance(reservoir, Equations):
         return Compiled(reservoir.program)
-    return Chain(_mirrored(reservoir.layers)) if isinstance(reservoir, Network) else _Torch(reservoir)
+    return (
+        Chain(_mirrored(reservoir.layers)) if isinstance(reservoir, Network) else _Torch(reservoir)
+    )
 
 
 class _Torch:

@@ -45,8 +45,7 @@ def train_agent(
     `task` is any registered gymnasium id. `steps` of it are taken, rounded up to whole rollouts of
     8,192: by default the paper's budget, or 500,000 for a task that is not in the paper.
     """
-    if steps is None:
-        steps = TASKS[task].budget if task in TASKS else _UNLISTED_BUDGET
+    steps = budget(task) if steps is None else steps
     if steps < 1 or not 0 <= seed < 2**32:
         raise ValueError(f"steps must be 1 or more and seed 0 to 2^32 - 1, not {steps} and {seed}")
     system, settings = catalogue.reservoir(reservoir), Settings()
@@ -55,7 +54,7 @@ def train_agent(
         "reservoir": system.name,
         "task": task,
         "seed": seed,
-        "steps": -(-steps // settings.rollout) * settings.rollout,
+        "steps": whole_rollouts(steps),
         "settings": asdict(settings),
         "equations": _digest(system.plain()),
     }
@@ -86,6 +85,14 @@ def train_agent(
     for leftover in path.parent.glob(f"*{SNAPSHOT_FILE}*"):  # with any draft that a kill left
         leftover.unlink()
     return agent_file.read_card(path)
+
+
+def budget(task: str) -> int:
+    return TASKS[task].budget if task in TASKS else _UNLISTED_BUDGET
+
+
+def whole_rollouts(steps: int) -> int:
+    return -(-steps // Settings().rollout) * Settings().rollout
 
 
 def returns(player: Player, task: str, seed: int = TEST_SEED) -> list[float]:

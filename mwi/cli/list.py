@@ -1,0 +1,33 @@
+"""`mwi list`."""
+
+from __future__ import annotations
+
+import argparse
+
+from mwi.cli.output import Output, describe
+from mwi.reservoirs.networks import PAPER
+from mwi.reservoirs.suite import TASKS
+from mwi.train.checkpoint import read_card
+from mwi.train.shelf import locate, shipped, shipped_agents
+
+
+def run(args: argparse.Namespace) -> Output:
+    from mwi.worlds.registry import NAMES
+
+    cards = {name: read_card(locate(name)) for name in shipped()}
+    lines = [
+        f"Worlds: {', '.join(NAMES)}. Mix Othello's with +; add -6x6 for the small board.",
+        "Models:",
+    ]
+    lines += [f"  {name:<23}{describe(card)}" for name, card in cards.items()]
+    agents = shipped_agents()
+    lines += [
+        f"Reservoirs: {', '.join(PAPER)}; also identity-WIDTH, random-WIDTH and clamp-NAME.",
+        f"Tasks: {', '.join(TASKS)}; also any that gymnasium registers.",
+        "Agents:",
+    ]
+    for name, tasks in agents.items():
+        played = f"all {len(TASKS)} tasks" if len(tasks) == len(TASKS) else ", ".join(tasks)
+        lines.append(f"  {name:<23}{played}")
+    found = {"worlds": NAMES, "models": cards, "reservoirs": PAPER, "tasks": [*TASKS]}
+    return {**found, "agents": agents}, lines

@@ -1,0 +1,38 @@
+"""What commands return, and the lines and checks that several share."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import mwi
+from mwi.store import check_writable
+
+Output = tuple[dict[str, Any], list[str]]
+"""What a command found, for `--json` and as lines of text."""
+
+
+def skipped(games: mwi.Episodes | None) -> list[str]:
+    if games is None or not games.skipped:
+        return []
+    return [f"Skipped {len(games.skipped)} invalid; the first: {games.skipped[0]}"]
+
+
+def check_page(out: Path) -> None:
+    check_writable(out)
+    if out.exists() and out.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--out {out} would replace a file that is not HTML")
+
+
+def describe(card: dict[str, Any]) -> str:
+    scores = "alpha {alpha:.3f}, top move legal {top1_legal:.2%}"
+    if "alpha" not in card["metrics"]:
+        scores = "loss {loss:.3f} on {games:,} held-out games"
+    shape = "{n_layers} layers, width {d_model}".format_map(card["config"])
+    return f"{shape}: {scores.format_map(card['metrics'])}"
+
+
+def say(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"  # which may lack the letters of a file's name
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -1,0 +1,47 @@
+"""Does it matter which system stands inside an agent?"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mwi import stats
+from mwi.reservoirs.suite import TASKS
+from mwi.studies.findings import Panel
+from mwi.studies.reservoirs import agreement, genes, properties, returns, runs
+from mwi.train.ppo import agent_file
+from mwi.train.shelf import shipped_agents
+
+
+def panels(**grid: Any) -> tuple[list[Panel], dict[str, Any]]:
+    """And the settings that describe the grid."""
+    records = runs.grid(**grid)
+    table = returns.table(records)
+    found = [
+        *returns.panels(records, table),
+        *agreement.panels(records),
+        *properties.panels(table),
+        *genes.panels(records),
+        _shipped(),
+    ]
+    steps = table.groupby("task", sort=False)["steps"].first()
+    return found, {
+        "reservoirs": table["reservoir"].unique().tolist(),
+        "seeds": table["seed"].nunique(),
+        "steps": {task: int(n) for task, n in steps.items()},
+    }
+
+
+def _shipped() -> Panel:
+    rows = []
+    for task in TASKS:
+        for name in (name for name, tasks in shipped_agents().items() if task in tasks):
+            card = agent_file.read_card(agent_file.locate(name, task))
+            row = stats.means(np.array(card["returns"]), {"task": [task]})
+            about = {key: card[key] for key in ("reservoir", "seed", "steps")}
+            rows.append(row.assign(**about, random=np.mean(card["random_returns"])))
+    columns = ["task", "reservoir", "seed", "steps", "value", "low", "high", "random"]
+    about = "The shipped agents' mean return on held-out episodes, beside a random policy's."
+    return Panel("agents", about, pd.concat(rows, ignore_index=True)[columns])

@@ -1,0 +1,58 @@
+"""Jobs that each own a folder, run in this process or on Ray."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import torch
+
+from mwi import inputs
+
+_RETRIES = 5
+
+T = TypeVar("T", covariant=True)
+
+
+class Runnable(Protocol[T]):
+    def run(self, folder: Path) -> T:
+        """Called again after a kill, it goes on from what the folder holds."""
+
+
+def run_jobs(work: Mapping[Path, Runnable[T]], address: str | None) -> list[T]:
+    if address is None or not work:
+        return [job.run(path) for path, job in work.items()]
+    try:
+        import ray
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError("an address needs Ray: pip install 'mwi[ray]'") from error
+
+    started = not ray.is_initialized()
+    if started:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        local = {"include_dashboard": False} if address == "local" else {}
+        ray.init(address, log_to_driver=False, **local)
+    try:
+        task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_alone)
+        pending = [task.remote(job, path, Path.cwd()) for path, job in work.items()]
+        left = pending
+        with inputs.progress("jobs", len(pending), "job") as bar:
+            while left:  # a job that fails is raised only once the others are done and stored
+                left = ray.wait(left)[1]
+                bar.update()
+        try:
+            return ray.get(pending)
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+    finally:
+        if started:
+            ray.shutdown()
+
+
+def _run_alone(job: Runnable[T], folder: Path, cwd: Path) -> T:
+    torch.set_num_threads(1)
+    if cwd.is_dir():  # a job's model may be a relative path
+        os.chdir(cwd)
+    return job.run(folder)
