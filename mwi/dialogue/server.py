@@ -61,8 +61,8 @@ class Server:
         prompt = (
             f"These are games and their moves: {json.dumps(games)}. Pick the game that best fits "
             'the user\'s message. Answer in JSON alone: {"task": ..., "move": ...}. The move is '
-            f"null unless the message asks for one.{' The task is null if none fits.' * (not forced)}"
-        )
+            "null unless the message asks for one."
+        ) + " The task is null if none fits." * (not forced)
 
         def read(text: str) -> Route:
             found = _json(text)
@@ -79,10 +79,10 @@ class Server:
         """Of the right length and within the task's bounds. It is never cut or padded."""
         card, (low, high) = CARDS[task], bank.bounds
         usual = zip(card.fields, bank.visited.min(0), bank.visited.max(0), strict=True)
+        fields = "; ".join(f"{name}, usually {a:.2g} to {b:.2g}" for name, a, b in usual)
         prompt = (
             f"The game: {card.about}. Its state is {len(low)} numbers: "
-            f"{'; '.join(f'{name}, usually {least:.2g} to {most:.2g}' for name, least, most in usual)}"
-            ". Design a state in which a good player would do as the user says. "
+            f"{fields}. Design a state in which a good player would do as the user says. "
             'Answer in JSON alone: {"state": [...]}.'
         )
 

@@ -35,7 +35,7 @@ class Bank:
     def draw(self, move: str | None, seed: int) -> tuple[Float32[np.ndarray, " n"], str]:
         """A state for `move`, or for any if it has none; and the reference's move there."""
         rng = np.random.default_rng(seed)
-        if move not in self.by_move:
+        if move is None or move not in self.by_move:
             move = sorted(self.by_move)[rng.integers(len(self.by_move))]
         return rng.choice(self.by_move[move]), move
 

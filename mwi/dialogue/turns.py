@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import operator
 import os
 import unicodedata
@@ -9,10 +10,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 
@@ -24,6 +24,9 @@ from mwi.reservoirs.policy import Policy
 from mwi.reservoirs.tasks import as_given
 from mwi.train.ppo import agent_file
 from mwi.train.shelf import shipped_agents
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Speaker: TypeAlias = str | os.PathLike[str] | Policy
 
@@ -69,6 +72,8 @@ class Turn:
     @property
     def df(self) -> pd.DataFrame:
         """The trace, a row for each step."""
+        import pandas as pd
+
         return pd.DataFrame(self._trace(), columns=["step", "result"])
 
     def _plain(self) -> dict[str, Any]:
@@ -96,8 +101,9 @@ class Turn:
         return "\n".join(f"{step:<11}{result}" for step, result in self._trace())
 
     def _repr_html_(self) -> str:
-        with pd.option_context("display.max_colwidth", None):
-            return self.df.to_html(index=False, header=False)
+        row = '<tr><th>{}</th><td style="text-align: left">{}</td></tr>'
+        rows = (row.format(step, html.escape(result)) for step, result in self._trace())
+        return f"<table>{''.join(rows)}</table>"
 
 
 @torch.no_grad()

@@ -26,7 +26,7 @@ class Agent(Policy, HookedRootModule):
         self.cfg = SimpleNamespace(d_observation=spaces.n_observations)
         self.hook_units = dict.fromkeys(SITES, tuple(reservoir.species))
         self.hook_units["output"] = spaces.output_names
-        self.setup()
+        HookedRootModule.setup(self)
         self.reservoir.name = reservoir.name  # setup() names every module after its place
 
     def play(self, episodes: int = 10, *, seed: int = 0, steps: int = MAX_STEPS) -> Rollouts:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Float
-from scipy.integrate import BDF
 
 from mwi.reservoirs.scales import CEILING, FLOOR, Scales
 
@@ -80,6 +79,8 @@ def _simulate(
     rates: Rates, start: Float[np.ndarray, " species"], span: float
 ) -> Float[np.ndarray, "sample species"] | None:
     """Evenly spaced states, as far as a fixed number of solver steps reaches."""
+    from scipy.integrate import BDF
+
     times, states = [0.0], [start]
     try:
         solver = BDF(

@@ -59,8 +59,8 @@ def reservoir(
 def _file(source: str | os.PathLike[str], ignore_events: bool) -> Reservoir:
     if not (path := Path(source).expanduser()).is_file():
         raise FileNotFoundError(
-            f"no reservoir {str(source)!r}: give an SBML file, or one of {', '.join(networks.PAPER)}"
-            ", identity-WIDTH, random-WIDTH or clamp-NAME"
+            f"no reservoir {str(source)!r}: give an SBML file, or one of "
+            f"{', '.join(networks.PAPER)}, identity-WIDTH, random-WIDTH or clamp-NAME"
         )
     from mwi.reservoirs import sbml
 

@@ -116,7 +116,7 @@ def _wrapped(angle: float) -> float:
 
 @_kernel
 def _cartpole(state: State, force: float) -> tuple[float, bool]:
-    """Barto, Sutton and Anderson (1983): a 0.1 kg pole, 1 m long, on a 1 kg cart; 50 steps a second."""
+    """Barto, Sutton and Anderson (1983): a pole of 0.1 kg and 1 m on a 1 kg cart, at 50 Hz."""
     x, speed, angle, spin = state
     push = (force + 0.05 * spin**2 * sin(angle)) / 1.1
     swing = (9.8 * sin(angle) - cos(angle) * push) / (0.5 * (4 / 3 - 0.1 * cos(angle) ** 2 / 1.1))

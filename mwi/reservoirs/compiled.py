@@ -116,7 +116,7 @@ def _forward(
 
 
 @njit(inline="always")
-def _finite(term: float) -> float:
+def _finite(term: float) -> float | np.float32:
     return term if abs(term) < np.inf else np.float32(0)
 
 

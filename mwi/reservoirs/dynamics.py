@@ -43,7 +43,7 @@ class Reservoir(nn.Module):
         x = x if isinstance(x, Tensor) else torch.tensor(np.asarray(x, dtype=float))
         if x.shape[-1:] != (len(self.species),):
             raise ValueError(
-                f"{self.name} has {len(self.species)} species, and the state's shape is {[*x.shape]}"
+                f"{self.name} has {len(self.species)} species, and the state has shape {[*x.shape]}"
             )
         return self._rates(x if x.is_floating_point() else x.float(), t)
 
@@ -104,7 +104,8 @@ class Equations(Reservoir):
             elif kind in ("constant", "time"):
                 value = torch.as_tensor(operands[0] if operands else t, dtype=x.dtype).to(x)
             elif kind == "where":
-                value = torch.where(values[operands[0]] != 0, *(values[i] for i in operands[1:]))
+                test, chosen, otherwise = (values[index] for index in operands)
+                value = torch.where(test != 0, chosen, otherwise)
             else:
                 given = (_guarded(values[index]) for index in operands)
                 value = getattr(torch, kind)(*given).to(x.dtype)
@@ -131,7 +132,7 @@ class _FiniteGradient(torch.autograd.Function):
         pass
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient.nan_to_num(0.0, 0.0, 0.0)
 
 
@@ -202,7 +203,7 @@ def _takes_time(function: Callable[..., Any]) -> bool:
 
 
 class Network(Reservoir):
-    """A control: SiLU layers of the `hidden` widths, or with none the identity. It has no scales."""
+    """A control: SiLU layers of the `hidden` widths, or with none the identity. No scales."""
 
     def __init__(self, name: str, width: int, hidden: Sequence[int], *, trained: bool) -> None:
         super().__init__(name, [f"unit{i}" for i in range(width)], np.zeros(width), None)

@@ -36,7 +36,8 @@ def play(player: Player, envs: Envs, seed: int, *, steps: int = MAX_STEPS, keep:
     with closing(envs):
         envs.reset(seed)
         live = np.ones(len(envs.observations), dtype=bool)
-        rewards, masks, seen, chosen = [], [], [], []
+        rewards: list[np.ndarray] = []
+        masks, seen, chosen = [], [], []
         while live.any() and len(rewards) < steps:
             outputs = np.asarray(player(envs.observations), dtype=np.float32)
             if len(rewards) < max(keep, 1):

@@ -54,7 +54,7 @@ class Program:
 
 
 class Builder:
-    """Collects steps, folding constants and computing equal expressions once. A value is an index."""
+    """Collects steps, folding constants and sharing equal expressions. A value is an index."""
 
     def __init__(self) -> None:
         self._steps: list[Step] = []

@@ -62,7 +62,10 @@ class Spaces:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Spaces:
-        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in plain.items()})
+        given: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in plain.items()
+        }
+        return cls(**given)
 
     def plain(self) -> dict[str, Any]:
         return asdict(self)
@@ -149,7 +152,7 @@ def as_given(task: str, n: int, observation: Any) -> Float32[np.ndarray, "*batch
 
 @cache
 def _observation_space(task: str) -> gym.Space:
-    with make(task) as env:
+    with contextlib.closing(make(task)) as env:
         return env.observation_space
 
 

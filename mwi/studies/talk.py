@@ -99,7 +99,7 @@ def _agreement(agent: Policy) -> np.ndarray:
 
 def _shuffled(agent: Policy, seed: int) -> Policy:
     twin = copy.deepcopy(agent)
-    weight = twin.decoder[-1].weight.data
+    weight = twin.get_parameter("decoder.1.weight").data
     order = torch.randperm(weight.numel(), generator=torch.Generator().manual_seed(seed))
     weight.copy_(weight.flatten()[order].view_as(weight))
     return twin

@@ -60,7 +60,7 @@ def panels(runs: pd.DataFrame) -> Iterator[Panel]:
     yield Panel(
         "sign test",
         "The paper's: the share of tasks in which the median reward is higher with the property, "
-        "with a Wilson interval. It counts tasks as independent, though the same networks play all.",
+        "with a Wilson interval. It counts tasks as independent, though one set of networks plays.",
         _corrected([_signs(name, has, rewards) for name, has in properties.items()]),
     )
     cells = [
@@ -70,7 +70,7 @@ def panels(runs: pd.DataFrame) -> Iterator[Panel]:
     ]
     yield Panel(
         "contingency",
-        "The log odds that a network with the property is in a task's better half, by Fisher's test.",
+        "The log odds that a network with the property is in a task's better half; Fisher's test.",
         _corrected(cells),
         "signed_heatmap",
         {"x": "task", "y": "property", "centre": 0, "title": "log odds"},
@@ -89,7 +89,7 @@ def permutation_test(has: Has, values: Float[np.ndarray, " network"], sign: int 
 
 @cache
 def _assignments(n: int, k: int) -> Bool[np.ndarray, "way network"]:
-    return np.eye(n, dtype=bool)[list(combinations(range(n), k))].any(1)
+    return np.array([[i in chosen for i in range(n)] for chosen in combinations(range(n), k)])
 
 
 def _corrected(rows: list[dict[str, Any]]) -> pd.DataFrame:
@@ -157,7 +157,7 @@ def _primitives(properties: dict[str, Has], ranks: pd.DataFrame) -> Iterator[Pan
     omnibus = (1 + np.sum(shuffled >= seen)) / (1 + _SHUFFLES)
     yield Panel(
         "primitives",
-        "The rank-biserial r of a property with the networks' mean rank on a kind of task, positive "
+        "The rank-biserial r of a property with the mean rank on a kind of task, positive "
         f"where it helps. For all cells at once, against shuffled tags, p is {omnibus:.3f}.",
         _corrected([row(name, primitive) for name in properties for primitive in means]),
         "signed_heatmap",

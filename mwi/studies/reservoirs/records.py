@@ -55,7 +55,7 @@ class Record:
         }
         genes = policy.scales is not None and not system.name.startswith("clamp-")
         if genes:
-            encoder, decoder = policy.encoder[0].weight, policy.decoder[-1].weight
+            encoder, decoder = map(policy.get_parameter, ["encoder.0.weight", "decoder.1.weight"])
             norms = torch.stack([encoder.norm(dim=1), decoder.norm(dim=0)])
             arrays |= {"norms": norms.detach().numpy(), "lost": return_lost(policy)}
         return cls(

@@ -38,7 +38,7 @@ def binned(record: Record) -> Float[np.ndarray, " bin"]:
 
 
 def iqm(strata: Sequence[np.ndarray], seed: int = 0) -> Float[np.ndarray, "draw *cell"]:
-    """The interquartile mean of all the runs, and then of draws that resample within each stratum."""
+    """The interquartile mean of all the runs, then of draws that resample each stratum."""
     rng = np.random.default_rng(seed)
     draws = [np.concatenate([[runs], rng.choice(runs, (_RESAMPLES, len(runs)))]) for runs in strata]
     return trim_mean(np.concatenate(draws, 1), 0.25, axis=1)
@@ -146,7 +146,7 @@ def _curves(task: str, records: Sequence[Record]) -> Iterator[Panel]:
             )
             draws = iqm([runs])
             ends = np.percentile(draws[1:], [2.5, 97.5], axis=0) * (1 if len(runs) > 1 else np.nan)
-            tables[name] = stats.tidy(np.vstack([draws[0], ends]), {"steps": steps})
+            tables[name] = stats.tidy(np.vstack([draws[0], ends]), {"steps": steps.tolist()})
         return stats.stack(tables, "reservoir")
 
     names = [record.reservoir for record in records]

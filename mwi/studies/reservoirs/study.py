@@ -40,8 +40,8 @@ def _shipped() -> Panel:
         for name in (name for name, tasks in shipped_agents().items() if task in tasks):
             card = agent_file.read_card(agent_file.locate(name, task))
             row = stats.means(np.array(card["returns"]), {"task": [task]})
-            about = {key: card[key] for key in ("reservoir", "seed", "steps")}
-            rows.append(row.assign(**about, random=np.mean(card["random_returns"])))
+            run = {key: card[key] for key in ("reservoir", "seed", "steps")}
+            rows.append(row.assign(**run, random=np.mean(card["random_returns"])))
     columns = ["task", "reservoir", "seed", "steps", "value", "low", "high", "random"]
     about = "The shipped agents' mean return on held-out episodes, beside a random policy's."
     return Panel("agents", about, pd.concat(rows, ignore_index=True)[columns])

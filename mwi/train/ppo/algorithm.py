@@ -1,4 +1,4 @@
-"""Proximal policy optimisation (Schulman and others, 2017), with stable-baselines3's conventions."""
+"""Proximal policy optimisation (Schulman and others, 2017), as stable-baselines3 does it."""
 
 from __future__ import annotations
 
@@ -83,10 +83,10 @@ class PPO:
         flat = observations.reshape(-1, observations.shape[-1])
         values = self.net.value(flat).reshape(-1, s.n_envs)
         gains = advantages(rewards, values, ended, s.gamma, s.gae_lambda)
-        actions, outputs = actions.reshape(s.rollout, -1), outputs.reshape(s.rollout, -1)
-        log_probs = _log_probs(outputs.T.copy(), actions, self.net.log_std, self.discrete)[0]
+        taken, means = actions.reshape(s.rollout, -1), outputs.reshape(s.rollout, -1)
+        log_probs = _log_probs(means.T.copy(), taken, self.net.log_std, self.discrete)[0]
         targets = (x.ravel().astype(f32) for x in (gains, gains + values[:-1]))
-        return Rollout(flat[: s.rollout], actions, log_probs, *targets), self._returns(raw, ended)
+        return Rollout(flat[: s.rollout], taken, log_probs, *targets), self._returns(raw, ended)
 
     def _returns(self, rewards: PerStep, ended: Bool[np.ndarray, "step env"]) -> list[float]:
         totals, before, returns = self._earned + rewards.cumsum(0), np.zeros_like(self._earned), []

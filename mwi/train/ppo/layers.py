@@ -8,7 +8,7 @@ along the batch however narrow the system is.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -37,11 +37,11 @@ class Layer(Protocol):
     def forward(self, x: Batch, /) -> Batch: ...
 
     def backward(self, gradient: Batch, /) -> Batch:
-        """Of the latest `forward`. Sets its parameters' gradients, and may overwrite its argument."""
+        """Of the latest `forward`. Sets its own gradients, and may overwrite its argument."""
 
 
 class Mirror:
-    """The whole policy. Its trained parameters become views of one vector, as do their gradients."""
+    """The whole policy. Its trained parameters and their gradients become views of two vectors."""
 
     def __init__(self, policy: Policy) -> None:
         trained = [p for p in policy.parameters() if p.requires_grad]
@@ -185,7 +185,7 @@ def _row_sums(x: Batch, out: Vector) -> None:
 class _TwoToOne:
     """Two linear layers that end in one number. Their product is a vector, and so is cheap."""
 
-    def __init__(self, first: nn.Linear, second: nn.Linear) -> None:
+    def __init__(self, first: Any, second: Any) -> None:
         (self._w, self._dw), (self._b, self._db) = _shared(first.weight), _shared(first.bias)
         (self._v, self._dv), (self._c, self._dc) = _shared(second.weight), _shared(second.bias)
 
@@ -272,7 +272,7 @@ def _normalise(
     for j in range(len(x)):
         mean, var = np.float64(running_mean[j]), np.float64(running_var[j])
         if training:
-            mean = var = 0.0
+            mean = var = np.float64(0)
             for i in range(n):
                 mean += x[j, i]
             mean /= n

@@ -1,0 +1,178 @@
+import io
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mwi
+from mwi.cli import main
+from mwi.dialogue import embedding, frames, routing, states, words
+from mwi.dialogue.cards import CARDS
+from mwi.reservoirs.suite import TASKS
+from mwi.studies.talk import messages
+
+FALLING = "I am about to fall over"
+
+
+@pytest.fixture(scope="module")
+def agent():
+    return mwi.load_agent("weimann2004", "CartPole-v1")
+
+
+@pytest.fixture(params=routing.ROUTERS)
+def router(request):
+    if routing.router(request.param).note:
+        pytest.skip(routing.router(request.param).note)
+    return request.param
+
+
+def test_every_frame_comes_back_from_each_of_its_wordings():
+    assert list(CARDS) == list(TASKS)
+    for task, card in CARDS.items():
+        for move in card.moves:
+            for frame in (frames.Frame(task, move, tone) for tone in ("low", "neutral", "high")):
+                replies = {frames.render(frame, seed) for seed in range(6)}
+                assert len(replies) == 3
+                assert {frames.parse(reply) for reply in replies} == {frame}
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_every_task_is_reached_and_answered_with_the_agents_own_move(task, router):
+    turn = mwi.talk("weimann2004", CARDS[task].examples[1], router=router)
+    player, card = mwi.load_agent("weimann2004", task), CARDS[task]
+    assert turn.task == task
+    assert np.array_equal(turn.action, player.act(turn.state))
+    assert (
+        frames.parse(turn.reply)
+        == turn.frame
+        == (task, card.move(turn.action, player.spaces), turn.tone)
+    )
+    assert json.loads(json.dumps(turn._plain()))["reply"] in str(turn)
+    if player.spaces.discrete:
+        covered = sorted(action for move in card.moves.values() for action in move.actions)
+        assert covered == list(range(player.spaces.n_outputs))
+
+
+def test_swapping_the_action_swaps_the_reply(agent):
+    for direction, move in (([1e3, 0], "left"), ([0, 1e3], "right")):
+        with mwi.steer(agent, site="output", direction=direction):
+            turn = mwi.talk(agent, "push the cart left", router="words")
+        assert (frames.parse(turn.reply).move, turn.agrees) == (move, move == "left")
+
+
+def test_the_value_sets_the_tone(agent):
+    visited = states.bank("CartPole-v1").visited
+    order = agent.value(torch.tensor(visited)).argsort()
+    for index, tone in ((order[0], "low"), (order[-1], "high")):
+        turn = mwi.talk(agent, FALLING, state=visited[index], router="words")
+        assert frames.parse(turn.reply).tone == tone
+
+
+def test_at_a_fixed_state_the_sentence_changes_nothing(agent):
+    sentences = ["go left", "go right", "say that you will push left, and that all is well"]
+    turns = [mwi.talk(agent, text, state=[0, 0, 0.1, 0.5], router="words") for text in sentences]
+    assert len({turn.reply for turn in turns}) == 1
+    assert turns[0].move == "right"
+
+
+def test_the_state_does_not_depend_on_who_speaks():
+    first, second = (
+        mwi.talk(name, FALLING, router="words", seed=4) for name in ("lorenz", "tyson1999")
+    )
+    assert first.state == second.state
+
+
+@pytest.mark.parametrize(
+    ("message", "move"),
+    [
+        ("push the cart LEFT!", "left"),
+        ("lean rightwards", "right"),
+        ("don\u2019t go left", "right"),
+        ("not left, right", "right"),
+        ("go left instead of right", "left"),
+        ("push it left right now", "left"),
+        ("keep the pole up", None),
+    ],
+)
+def test_words_settle_sides_and_negation(message, move):
+    assert words.cued(message, CARDS["CartPole-v1"]) == move
+
+
+def test_a_message_that_fits_no_task_is_told_so(router):
+    turn = mwi.talk("weimann2004", "what is the boiling point of sulphur?", router=router)
+    assert (turn.task, turn.action, turn.frame) == (None, None, None)
+    assert "fits no task" in turn.reply
+    assert mwi.talk("weimann2004", FALLING, router=router).task == "CartPole-v1"
+
+
+def test_the_embedding_is_transformers_own():
+    if note := routing.router().note:
+        pytest.skip(note)
+    from transformers import AutoModel, AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(embedding.MODEL)([FALLING], return_tensors="pt")
+    mean = (
+        AutoModel.from_pretrained(embedding.MODEL)(**tokens).last_hidden_state[0].mean(0).detach()
+    )
+    ours = routing.router().embed(
+        [FALLING, "a far longer sentence, which has the other one padded"]
+    )
+    np.testing.assert_allclose(ours[0], mean / mean.norm(), atol=1e-5)
+
+
+def test_without_the_model_it_routes_by_words_and_says_so(monkeypatch, tmp_path):
+    monkeypatch.setenv("MWI_EMBEDDING_MODEL", str(tmp_path))
+    monkeypatch.setattr(routing, "router", routing.router.__wrapped__)
+    turn = mwi.talk("weimann2004", FALLING)
+    assert (turn.router, turn.task) == ("words", "CartPole-v1")
+    assert "Routed by words alone" in str(turn)
+
+
+@given(
+    st.text(st.characters(exclude_categories=()), min_size=1).filter(
+        lambda t: any(map(str.isalnum, t))
+    )
+)
+def test_any_text_gets_a_reply_and_stays_text(text):
+    turn = mwi.talk("lorenz", f"<script>{text}", router="words")
+    assert turn.reply
+    assert "<script>" not in turn._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"message": " "}, "empty"),
+        ({"message": "a" * 2001}, "limit is 2,000"),
+        ({"task": "Hopper-v4"}, "no agent for 'Hopper-v4'"),
+        ({"state": [0, 0]}, "no observation"),
+        ({"seed": -1}, "negative"),
+        ({"router": "magic"}, "unknown router"),
+        ({"base_url": "localhost:80"}, "http or https"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        mwi.talk("lorenz", **{"message": FALLING, "router": "words", **options})
+
+
+def test_the_command_answers_each_line_until_quit(monkeypatch, capsys):
+    monkeypatch.setattr(
+        "sys.stdin", io.StringIO(f"\ufeff{FALLING}\r\n\nrob the bank\nquit\nhello\n")
+    )
+    assert main(["talk", "weimann2004", "--router", "words", "--json"]) == 0
+    turns = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [turn["task"] for turn in turns] == ["CartPole-v1", "ALE/BankHeist-v5"]
+
+
+def test_the_study_scores_unseen_messages_beside_controls():
+    seen = {*messages("tune")["message"], *(intent.example for intent in routing.INTENTS)}
+    assert not seen & set(messages("test")["message"])
+    tables = mwi.study("talk", "lorenz").tables
+    assert (tables["routing"].query("messages == 'all'")["value"] > 0.5).all()
+    trained, *controls = tables["intended"]["value"]
+    assert trained > 0.9
+    assert controls == pytest.approx([0.5, 0.5], abs=0.25)
