@@ -106,10 +106,6 @@ class Reference:
         runner.model.setTime(t)
         for key, value in zip(self._keys, x, strict=True):
             runner[key] = value
-        found = dict(
-            zip(runner.model.getStateVectorIds(), runner.model.getStateVectorRate(), strict=True)
-        )
         parts = zip(self._names, self._keys, self._species, strict=True)
-        return np.array(
-            [found.get(n, 0) / (runner[s.getCompartment()] if k != n else 1) for n, k, s in parts]
-        )
+        sizes = [runner[s.getCompartment()] if key != name else 1 for name, key, s in parts]
+        return np.array([runner[f"{name}'"] for name in self._names]) / sizes

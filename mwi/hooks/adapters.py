@@ -32,7 +32,7 @@ def hooked(model: Hookable, hooks: Mapping[Point, Hook]) -> Iterator[None]:
     def call(point: Point, in_place: bool, acts: Tensor) -> Tensor | None:
         fired.add(point)
         seen = acts.transpose(1, 2) if point.kind in sites.ATTENTION else acts
-        seen = seen[:, None] if seen.ndim == 2 else seen
+        seen = torch.atleast_2d(seen)[:, None] if seen.ndim < 3 else seen
         new = hooks[point](seen.clone() if in_place else seen)
         if new is None:
             return None

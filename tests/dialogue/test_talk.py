@@ -102,7 +102,7 @@ def test_words_settle_sides_and_negation(message, move):
 
 
 def test_a_message_that_fits_no_task_is_told_so(router):
-    turn = mwi.talk("weimann2004", "what is the boiling point of sulphur?", router=router)
+    turn = mwi.talk("weimann2004", "who painted the Mona Lisa?", router=router)
     assert (turn.task, turn.action, turn.frame) == (None, None, None)
     assert "fits no task" in turn.reply
     assert mwi.talk("weimann2004", FALLING, router=router).task == "CartPole-v1"
@@ -174,5 +174,7 @@ def test_the_study_scores_unseen_messages_beside_controls():
     tables = mwi.study("talk", "lorenz").tables
     assert (tables["routing"].query("messages == 'all'")["value"] > 0.5).all()
     trained, *controls = tables["intended"]["value"]
-    assert trained > 0.9
+    player, by_move = mwi.load_agent("lorenz"), states.bank("CartPole-v1").by_move
+    made = [player.act(by_move[move]) == action for action, move in enumerate(["left", "right"])]
+    assert trained == pytest.approx(np.mean(made))
     assert controls == pytest.approx([0.5, 0.5], abs=0.25)

@@ -64,7 +64,7 @@ def test_a_function_is_calibrated_and_may_take_time():
     grn = mwi.reservoir(spring, species=["position", "velocity"])
     assert grn([1.0, 2.0], 3.0).tolist() == [2, -1]
     assert max(grn.scales.low) < 0
-    assert np.abs(grn.scales.mean).max() < 0.2 < min(grn.scales.deviation)
+    assert (np.abs(grn.scales.mean) < 0.3 * np.array(grn.scales.deviation)).all(), grn.scales
 
 
 @pytest.mark.parametrize(

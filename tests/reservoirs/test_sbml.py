@@ -73,18 +73,27 @@ MODELS = {
     ),
     "functions and locals": lambda: document(
         {"A": 1, "B": 2},
-        [({"A": 1}, {"B": 1}, "hill(B, k) * A", {"k": 3}), ({"B": 1}, {}, "k * B", {"k": 0.1}), ({}, {"A": 1}, "k")],
+        [
+            ({"A": 1}, {"B": 1}, "hill(B, k) * A", {"k": 3}),
+            ({"B": 1}, {}, "k * B", {"k": 0.1}),
+            ({}, {"A": 1}, "k"),
+        ],
         parameters={"k": 7},
         functions={"square": "lambda(B, B^2)", "hill": "lambda(A, k, square(A) / (k + square(A)))"},
     ),
     "plain names": lambda: document(
-        {"E": 1, "I": 2, "S": 3}, [({"S": 1}, {"I": 1}, "gamma * E * I * S")], parameters={"gamma": 0.2}
+        {"E": 1, "I": 2, "S": 3},
+        [({"S": 1}, {"I": 1}, "gamma * E * I * S")],
+        parameters={"gamma": 0.2},
     ),
     "time and piecewise": lambda: document(
         {"A": 1, "B": 2},
-        [({}, {"A": 1}, "piecewise(1, time < 3, 2, time < 10, sin(time))"), ({"A": 1}, {"B": 1}, "piecewise(sqrt(A - 1), A > 1, -A)")],
+        [
+            ({}, {"A": 1}, "piecewise(1, time < 3, 2, time < 10, sin(time))"),
+            ({"A": 1}, {"B": 1}, "piecewise(sqrt(A - 1), A > 1, -A)"),
+        ],
     ),
-}  # fmt: skip
+}
 FORMULAS = """
     -A + 1/3 * B * A * 2; root(3, A) + sqrt(B); log(2, A) + log10(B) + ln(A); floor(3 * A) + ceil(B);
     abs(1 - A) * exp(-B) * pi * exponentiale; A^B + A^-2 + B^2.5; sin(A) + cos(B) + tan(A / 4);
@@ -181,12 +190,23 @@ def packaged():
         (fast, r"fast.*reaction1"),
         (packaged, r"package \(comp\)"),
         (lambda: document({"A": 1}, [({"A": 1}, {}, "delay(A, 2)")]), r"delay.*reaction0"),
-        (lambda: document({"A": 1, "B": 2}, CHAIN, rates={"cell": "1"}), r"changes its size \(cell"),
+        (
+            lambda: document({"A": 1, "B": 2}, CHAIN, rates={"cell": "1"}),
+            r"changes its size \(cell",
+        ),
         (lambda: document({"A": 1}, [({"A": 1}, {}, "missing * A")]), "missing"),
-        (lambda: document({"A": 1}, [({"A": 1}, {}, "f(A)")], functions={"f": "lambda(x, f(x))"}), "itself|recurs"),
-        (lambda: document({"A": {"InitialConcentration": 1, "Constant": True}}), "nothing.*changes"),
+        (
+            lambda: document(
+                {"A": 1}, [({"A": 1}, {}, "f(A)")], functions={"f": "lambda(x, f(x))"}
+            ),
+            "itself|recurs",
+        ),
+        (
+            lambda: document({"A": {"InitialConcentration": 1, "Constant": True}}),
+            "nothing.*changes",
+        ),
     ],
-)  # fmt: skip
+)
 def test_what_is_unsupported_is_refused_by_name(make, message, tmp_path):
     with pytest.raises(ValueError, match=f"model.xml: .*({message})"):
         mwi.reservoir(write(make(), tmp_path / "model.xml"))
@@ -249,7 +269,11 @@ def test_what_is_no_model_is_refused(text, message, tmp_path):
 
 @pytest.mark.parametrize(("unit", "pace"), [(1, 1), (1e-9, 1e4), (1e6, 1e-4)])
 def test_calibration_finds_a_stiff_steady_state_in_any_units(unit, pace, tmp_path):
-    reactions = [({}, {"A": 1}, "pace * unit"), ({"A": 1}, {"B": 1}, "1000 * pace * A"), ({"B": 1}, {}, "0.2 * pace * B")]  # fmt: skip
+    reactions = [
+        ({}, {"A": 1}, "pace * unit"),
+        ({"A": 1}, {"B": 1}, "1000 * pace * A"),
+        ({"B": 1}, {}, "0.2 * pace * B"),
+    ]
     made = document({"A": unit, "B": unit}, reactions, parameters={"unit": unit, "pace": pace})
     grn = mwi.reservoir(write(made, tmp_path / "m.xml"))
     assert grn.scales.mean == pytest.approx([unit / 1000, 5 * unit], rel=0.01)

@@ -151,7 +151,10 @@ def test_an_agent_learns_and_reloads_with_its_statistics(tmp_path):
 
 
 def test_an_agent_outlives_its_sbml_file(small, tmp_path):
-    made = document({"A": 1, "B": 2}, [({}, {"A": 1}, "1 / (1 + B^2)"), ({"A": 1}, {"B": 1}, "A"), ({"B": 1}, {}, "B")])  # fmt: skip
+    made = document(
+        {"A": 1, "B": 2},
+        [({}, {"A": 1}, "1 / (1 + B^2)"), ({"A": 1}, {"B": 1}, "A"), ({"B": 1}, {}, "B")],
+    )
     path = write(made, tmp_path / "mine.xml")
     mwi.train_agent(path, "Pendulum-v1", tmp_path / "run", steps=256)
     grn = mwi.reservoir(path)
