@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mwi.dialogue.turns import talk as talk
     from mwi.evaluation import evaluate as evaluate
+    from mwi.explorer.widget import explore as explore
     from mwi.hooks.alignment import align as align
     from mwi.hooks.alignment import procrustes as procrustes
     from mwi.hooks.alignment import rotate as rotate
@@ -59,6 +60,7 @@ _MODULES = {
     "dose_response": "hooks.responses",
     "evaluate": "evaluation",
     "evaluate_probe": "hooks.probe_training",
+    "explore": "explorer.widget",
     "intervene": "hooks.interventions",
     "knock_out": "hooks.knockouts",
     "load": "models.hooked",

@@ -31,6 +31,8 @@ class Board:
     legal: Bool[np.ndarray, " square"] | None = None
     wrong: Bool[np.ndarray, " square"] | None = None
     marked: int | None = None
+    shade: Float[np.ndarray, " square"] | None = None
+    """Drawn under the discs, as attention is."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class _Grid:
 def still(boards: Sequence[Board], *, columns: int, marked: str) -> go.Figure:
     """`marked` is the legend's name for the square that each board singles out."""
     grid = _Grid(math.isqrt(len(boards[0].discs)), len(boards), columns)
-    traces = _traces(grid, boards, marked)
+    traces = _shading(grid, boards) + _traces(grid, boards, marked)
     for trace in traces:
         trace["showlegend"] = "name" in trace and trace["x"] != [None]
     return go.Figure(traces + _coordinates(grid), _layout(grid, bottom=0))
@@ -129,6 +131,22 @@ def _traces(grid: _Grid, boards: Sequence[Board], marked: str) -> list[dict[str,
         marks("probe wrong", [b.wrong for b in boards], "x", 0.5, color=theme.WRONG),
         marks(marked, singled, "square-open", 0.96, color=theme.EDIT, line=thick),
         _text(x + grid.size / 2, y - 1.15, [board.title for board in boards], 12),
+    ]
+
+
+def _shading(grid: _Grid, boards: Sequence[Board]) -> list[dict[str, Any]]:
+    shades = [
+        board.shade / max(board.shade.max(), 0.05) for board in boards if board.shade is not None
+    ]
+    if not shades:
+        return []
+    squares = grid.points(
+        [None if b.shade is None else np.ones(len(b.shade), bool) for b in boards]
+    )
+    look = {"symbol": "square", "size": grid.pixels, "color": theme.MODEL, "line_width": 0}
+    marker = {**look, "opacity": np.concatenate(shades).round(3).tolist()}
+    return [
+        {"type": "scatter", "mode": "markers", "marker": marker, "hoverinfo": "skip", **squares}
     ]
 
 

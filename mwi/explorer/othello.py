@@ -1,0 +1,323 @@
+"""The true board, the probed one, the predicted moves and a head's attention, as boards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from mwi import inputs
+from mwi.explorer.tokens import Edit, Run, Tokens
+from mwi.explorer.view import Control, Panel, call, chart, rounded, text
+from mwi.hooks.interventions import intervene
+from mwi.hooks.probes import Probe
+from mwi.hooks.steering import mean_difference
+from mwi.viz import theme
+from mwi.worlds.base import FIT_SEED, Episodes
+from mwi.worlds.othello.passless import Passless
+from mwi.worlds.othello.variants import CLASSES, PAD, Variant
+from mwi.worlds.othello.world import SMALL, Othello
+from mwi.worlds.registry import world
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+Discs = Int[np.ndarray, " square"]
+"""0 none, 1 black, 2 white."""
+
+_SWAPPED = np.array([0, 2, 1])
+_DIRECTION_GAMES = 100
+
+
+class Position(NamedTuple):
+    """After the moves so far, under one variant."""
+
+    rules: Variant
+    discs: Discs
+    black_moved: bool
+    tokens: Int[np.ndarray, " move"]
+    """The model's token for each square, and for a pass. Padding where it has none."""
+    legal: Bool[np.ndarray, " move"]
+
+    def swapped(self, board: Any) -> Any:
+        """Mine and yours as black and white, and the other way round."""
+        return board if self.black_moved else _SWAPPED[board]
+
+
+class Boards(Tokens):
+    UNIT, FIRST_MOVE = "move", 0
+    world: Othello | Passless
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if (given := self._given_probe) is not None:
+            given._check(self.model, expect_same=False)
+            if (given.names, given.features) != (CLASSES, self.world.squares):
+                raise ValueError(f"{given} does not read the board of {self.world.name}")
+        self.settings["layer"] = 2 * len(self._board_probe()[0].weight) // 3
+
+    def set(self, name: str, value: Any) -> None:
+        if name == "edits":
+            if not isinstance(value, Mapping) or (value and not self.prefix):
+                raise ValueError(
+                    "edits map squares to empty, mine or yours, from the first move on"
+                )
+            squares, probe = self.world.squares, self._board_probe()[0]
+            chosen = (probe._choose(square, to) for square, to in value.items())
+            self.settings["edits"] = {squares[square]: CLASSES[to] for square, to in chosen}
+            return
+        super().set(name, value)
+        if name in ("game", "move", "tokens", "variant"):  # an edit is of one position
+            self.settings["edits"] = {}
+
+    def click(self, panel: str, index: int) -> None:
+        if panel == "probed":
+            self._edit(index)
+        elif panel == "tokens":
+            super().click(panel, index)
+        else:
+            self._play(index)
+
+    def panels(self) -> list[Panel]:
+        boards, run, now = self._boards()
+        panels = [{"kind": "board", **board} for board in boards]
+        if run is None:
+            return [
+                *panels,
+                text("Click a ringed square. The model predicts from the first move on."),
+            ]
+        legal = np.array(boards[2]["legal"])
+        said = f"{run.probs[now.tokens[legal]].sum():.1%} of the prediction is on legal moves"
+        said += " of the edited board" * bool(self.settings["edits"])
+        panels += [text(f"{said}.{self._dispute(run)}"), self._strip(run)]
+        return panels + [self._belief(run)] if self._mixed else panels
+
+    def plot(self) -> Figure:
+        from mwi.viz.boards import Board, still
+
+        size, edited = len(self.world.squares), [*self.settings["edits"]][-1:]
+        marked = next(map(self.world.squares.index, edited), None)
+        drawn = [
+            Board(
+                board["title"],
+                np.array(board["discs"]),
+                marked=marked if board["name"] == "probed" else None,
+                **{
+                    key: np.array(board[key][:size])
+                    for key in ("probs", "legal", "wrong", "shade")
+                    if key in board
+                },
+            )
+            for board in self._boards()[0]
+        ]
+        return still(drawn, columns=4, marked="edited")
+
+    @cached_property
+    def _variants(self) -> list[Variant]:
+        return self.world._drawn() if isinstance(self.world, Othello) else [Variant("classic", 8)]
+
+    @property
+    def _mixed(self) -> bool:
+        return len(self._variants) > 1
+
+    def _open(self, game: int) -> None:
+        super()._open(game)
+        assert isinstance(self.games, Episodes)
+        rules = (
+            self.world._variant_of(self.games[game])
+            if isinstance(self.world, Othello)
+            else self._variants[0]
+        )
+        self.settings |= {"variant": rules.name, "edits": {}}
+        if len(self.line) >= self.world.n_ctx - 1:  # at its end, a game has no move to predict
+            self.settings["move"] = self.world.n_ctx // 3
+
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | (
+            {"edits": self.settings["edits"]} if self.settings["edits"] else {}
+        )
+
+    def _probe_controls(self) -> dict[str, Control]:
+        layers = {"layer": Control("probe's layer", 0, len(self._board_probe()[0].weight) - 1)}
+        return (
+            {"variant": Control("rules", options=[*self._positions()])} | layers
+            if self._mixed
+            else layers
+        )
+
+    def _positions(self) -> dict[str, Position]:
+        """Under each variant that is still possible. The chosen one stays among them."""
+        if getattr(self, "_replayed", None) != self.prefix:
+            found = {rules.name: self._position(rules) for rules in self._variants}
+            self._replayed, self._possible = self.prefix, {n: p for n, p in found.items() if p}
+        if self.settings["variant"] not in self._possible:
+            self.settings["variant"] = next(iter(self._possible))
+        return self._possible
+
+    def _position(self, rules: Variant) -> Position | None:
+        plies, tokens = self.prefix, rules.token_of_move
+        if isinstance(self.world, Passless):
+            vocab = self.world.vocab
+            tokens = np.array([vocab.index(m) if m in vocab else PAD for m in rules.move_index])
+            plies = rules.encode([rules.move_index[vocab[token]] for token in plies])[0].tolist()
+        replay, n = rules.replay(np.array([[*plies, PAD]])), len(plies)
+        if replay.lengths[0] < n:
+            return None
+        board = rules.unpack(replay.you[0, n]) + 2 * rules.unpack(replay.me[0, n])
+        position = Position(rules, board, n % 2 == 1, tokens, self._legal(rules, board))
+        return position._replace(discs=position.swapped(board))
+
+    def _legal(
+        self, rules: Variant, board: Int[np.ndarray, " square"]
+    ) -> Bool[np.ndarray, " move"]:
+        legal, again = rules.legal_after(np.stack([board, _SWAPPED[board]]))[:, rules.token_of_move]
+        if isinstance(self.world, Passless):  # a side that is stuck is skipped
+            return np.append((again if legal[-1] else legal)[:-1], False)
+        return legal
+
+    def _now(self) -> Position:
+        return self._positions()[self.settings["variant"]]
+
+    def _board_probe(self) -> tuple[Probe, str]:
+        if self._given_probe is not None:
+            return self._given_probe, "probe  # the one that you gave to explore"
+        return self._probe("board", self._now().rules.name if self._mixed else None)
+
+    def _play(self, move: int) -> None:
+        now, name = self._now(), (*self.world.squares, "pass")[move]
+        allowing = [
+            position for position in (now, *self._positions().values()) if position.legal[move]
+        ]
+        if not allowing:
+            raise ValueError(
+                f"{name} is not a legal move; to edit a square, click the probed board"
+            )
+        if len(self.prefix) >= (inputs.size(self.model, "n_ctx") or self.world.n_ctx):
+            raise ValueError("the model's context is full")
+        played = [*self.prefix, int(allowing[0].tokens[move])]
+        if played != self.line[: len(played)]:
+            self.line = played
+        self.settings |= {"move": len(played), "variant": allowing[0].rules.name, "edits": {}}
+
+    def _edit(self, square: int) -> None:
+        """Each click moves on to the next state, and back at the true one the edit is gone."""
+        now, name, edits = self._now(), self.world.squares[square], dict(self.settings["edits"])
+        true, seen = now.swapped(now.discs)[square], self._board_probe()[0]._seen[square]
+        held = CLASSES.index(edits.pop(name)) if name in edits else true
+        order = [true, *(state for state in (1, 2, 0) if state != true and seen[state])]
+        following = order[(order.index(held) + 1) % len(order)]
+        self.set("edits", edits | ({name: CLASSES[following]} if following != true else {}))
+
+    def _towards(self) -> str:
+        if self._given_direction is None and len(self._variants) == 2:
+            return f"towards {self._variants[1].name}"
+        return super()._towards()
+
+    def _directions(self) -> Tensor:
+        return self._difference[0] if self._given_direction is None else self._given_direction
+
+    @cached_property
+    def _difference(self) -> tuple[Tensor, list[str]]:
+        """Each head's mean output late in games of the second variant, less that in the first's."""
+        names = [rules.name + SMALL * (rules.size == 6) for rules in self._variants[::-1]]
+        n_ctx = inputs.size(self.model, "n_ctx") or self.world.n_ctx
+        late = slice(2 * n_ctx // 3, None)
+        games = (world(name).sample(_DIRECTION_GAMES, FIT_SEED) for name in names)
+        sampled = f"mwi.world(name).sample({_DIRECTION_GAMES}, seed={FIT_SEED}) for name in {names}"
+        code = [
+            f"second, first = ({sampled})",
+            f"direction = {call('mwi.mean_difference', 'model', 'second', 'first', site='z', pos=late)}",
+        ]
+        return mean_difference(self.model, *games, site="z", pos=late), code
+
+    def _edits(self) -> Iterator[Edit]:
+        yield from super()._edits()
+        for square, to in self.settings["edits"].items():
+            options = {"feature": square, "to": to}
+            block = intervene(self.model, self._board_probe()[0], **options)
+            yield Edit(block, call("mwi.intervene", "model", "probe", **options))
+
+    def _setup_code(self) -> list[str]:
+        steered = self.settings["steer"] and self._given_direction is None
+        return [f"probe = {self._board_probe()[1]}", *(self._difference[1] if steered else [])]
+
+    def _reading_code(self) -> list[str]:
+        layer = self.settings["layer"]
+        return [f"board = probe.predict(model, tokens)[{layer}, 0, -1]  # 0 empty, 1 mine, 2 yours"]
+
+    def _names(self, tokens: list[int]) -> list[str]:
+        moves = dict(zip(self._now().tokens.tolist(), self._now().rules.move_index, strict=True))
+        return [moves[token] for token in tokens]
+
+    def _boards(self) -> tuple[list[dict[str, Any]], Run | None, Position]:
+        now, probe, edits = self._now(), self._board_probe()[0], self.settings["edits"]
+        turn = "white" if now.black_moved else "black"
+        true = {"name": "true", "title": f"true board, {turn} to move", "discs": now.discs.tolist()}
+        true["hint"] = "click to play a move"
+        if not self.prefix:
+            return [true | {"legal": now.legal.tolist()}], None, now
+
+        run = self._run(probe, self._probe("posterior")[0]) if self._mixed else self._run(probe)
+        layer, moves = self.settings["layer"], np.equal.outer(now.tokens, self.prefix)
+        read = probe._guess(run.acts[probe.site][:, :, -1:], classes=True)[layer, 0, 0].numpy()
+        meant, edited = now.swapped(now.discs).copy(), [*map(self.world.squares.index, edits)]
+        meant[edited] = [CLASSES.index(to) for to in edits.values()]
+        legal = self._legal(now.rules, meant) if edits else now.legal
+        elsewhere = np.any([p.legal for p in self._positions().values()], 0) & ~legal & (not edits)
+        boards = [
+            true | {"last": int(moves[:, -1].argmax())},
+            {
+                "name": "probed",
+                "title": f"probe at layer {layer}",
+                "hint": "click to edit the model's board",
+                "discs": now.swapped(read).tolist(),
+                "wrong": (read != meant).tolist(),
+                "edited": edited,
+            },
+            {
+                "name": "predicted",
+                "title": "predicted and legal moves",
+                "hint": "click to play a move",
+                "discs": now.swapped(meant).tolist(),
+                "probs": rounded(run.probs[now.tokens] * (now.tokens != PAD)),
+                "legal": legal.tolist(),
+                "elsewhere": elsewhere.tolist(),
+            },
+        ]
+        if run.attention is not None:
+            attended = {
+                "name": "attention",
+                "title": self._attention_title(),
+                "shade": rounded(moves @ run.attention),
+            }
+            boards.append(true | attended | {"hint": "on the squares of earlier moves"})
+        return boards, run, now
+
+    def _dispute(self, run: Run) -> str:
+        allowed = {name: set(p.tokens[p.legal].tolist()) for name, p in self._positions().items()}
+        counts = np.bincount([token for tokens in allowed.values() for token in tokens])
+        masses = {
+            n: sum(run.probs[t] for t in tokens if counts[t] == 1) for n, tokens in allowed.items()
+        }
+        if len(masses) < 2 or not (total := sum(masses.values())) or self.settings["edits"]:
+            return ""
+        shares = ", ".join(f"{name} {mass / total:.0%}" for name, mass in masses.items())
+        return f" Of that on moves which only one variant allows: {shares}."
+
+    def _belief(self, run: Run) -> Panel:
+        assert isinstance(self.world, Othello)
+        probe, name = self._probe("posterior")[0], self.settings["variant"]
+        index, layer = self.world.variants.index(name), self.settings["layer"]
+        read = probe._guess(run.acts[probe.site], classes=False)[
+            min(layer, len(probe.weight) - 1), 0, :, index
+        ]
+        series = {
+            "Bayes": (self._game().labels("posterior")[0, :, index], theme.TRUTH),
+            f"probe at layer {layer}": (read.numpy(), theme.MODEL),
+        }
+        moves = range(1, len(self.prefix) + 1)
+        return chart(f"the chance of {name}", moves, series, x_title="move", y_range=[-0.04, 1.04])

@@ -1,0 +1,275 @@
+"""Any model of tokens: its prediction, a head's attention, and that head scaled or steered."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from mwi import inputs
+from mwi.explorer.view import Control, Panel, View, call, chart, inside, rounded
+from mwi.hooks import capture, edits, sites
+from mwi.hooks.adapters import hooked
+from mwi.hooks.probe_training import train_probe
+from mwi.hooks.probes import Probe, load_probe
+from mwi.hooks.sites import Hookable, Point
+from mwi.hooks.steering import steer
+from mwi.train.checkpoint import read_card
+from mwi.train.shelf import locate, shipped
+from mwi.viz import theme
+from mwi.worlds.base import FIT_SEED, Episodes
+
+_SHOWN_TOKENS = 8
+_FIT_TOKENS = 12_000
+
+
+class Edit(NamedTuple):
+    block: AbstractContextManager[None]
+    code: str
+
+
+class Run(NamedTuple):
+    probs: Float[np.ndarray, " vocab"]
+    attention: Float[np.ndarray, " key"] | None
+    acts: dict[str, Float[Tensor, "layer 1 pos d"]]
+    """At each site that a probe reads."""
+
+
+class Tokens(View):
+    UNIT, FIRST_MOVE = "token", 1
+
+    def __init__(
+        self,
+        model: Hookable,
+        games: inputs.Games,
+        source: str | os.PathLike[str] | None,
+        probe: Probe | None,
+        direction: Tensor | ArrayLike | None,
+    ) -> None:
+        super().__init__()
+        self.model, self.games, self.source = model, games, source or _shipped_name(model)
+        self.world = games.world if isinstance(games, Episodes) else None
+        self._tokens, self._mask = inputs.tokens_and_mask(model, games)
+        self._given_probe, self._probes = probe, dict[Any, tuple[Probe, str]]()
+        self._given_direction = None if direction is None else edits.finite(direction, "direction")
+        self._patterns, self._heads = (self._points(site) for site in ("pattern", "z"))
+        self.settings = {"game": 0, "head_layer": 0, "head": 0, "scale": 1.0, "steer": 0.0}
+        self._open(0)
+
+    def controls(self) -> dict[str, Control]:
+        controls = {
+            "game": Control("game", 0, len(self._tokens) - 1),
+            "move": Control(self.UNIT, self.FIRST_MOVE, len(self.line)),
+            **self._probe_controls(),
+        }
+        if points := self._heads or self._patterns:
+            controls["head_layer"] = Control("head's layer", options=range(len(points)))
+            controls["head"] = Control(
+                "head", options=range(sites.n_heads(self.model, points[0]) or 1)
+            )
+        if self._heads:
+            controls["scale"] = Control("scale it (0 ablates)", -2, 4, 0.1)
+        if self._heads and (towards := self._towards()):
+            controls["steer"] = Control(f"steer it {towards}", -32, 32, 0.5)
+        return controls
+
+    def set(self, name: str, value: Any) -> None:
+        if name == "tokens":
+            self.line = self._checked(value)
+            self.settings["move"] = len(self.line)
+            return
+        super().set(name, value)
+        if name == "game":
+            self._open(self.settings["game"])
+
+    def click(self, panel: str, index: int) -> None:
+        self.set("move", index + 1)
+
+    def panels(self) -> list[Panel]:
+        run = self._run()
+        return [self._strip(run), self._prediction(run)]
+
+    def code(self) -> str:
+        lines = ["import torch", "", "import mwi", ""]
+        if self.source:
+            lines.append(f"model = mwi.load({str(self.source)!r})")
+        else:
+            lines.append("# `model` is the one that you gave to explore.")
+        if self._given_direction is not None:
+            lines.append("# `direction` is the one that you gave to explore.")
+        lines += [*self._setup_code(), f"tokens = torch.tensor([{self.prefix}])"]
+        if self.prefix:
+            blocks = [edit.code for edit in self._edits()]
+            body = ["probs = model(tokens)[0, -1].softmax(-1)", *self._reading_code()]
+            lines += inside(blocks, ("\n    " if blocks else "\n").join(body))
+        shown = {name: value for name, value in self._state().items() if name != "game"}
+        world = self.world and inputs.world_of(self.model)
+        games = (
+            f"mwi.world({world.name!r}).from_tokens([{self.line}])" if world else str([self.line])
+        )
+        given = {"probe": self._given_probe, "direction": self._given_direction}
+        passed = [f"{name}={name}" for name, value in given.items() if value is not None]
+        return "\n".join(
+            [
+                *lines,
+                "",
+                f"games = {games}",
+                call("mwi.explore", "model", "games", *passed, **shown),
+            ]
+        )
+
+    @property
+    def prefix(self) -> list[int]:
+        return self.line[: self.settings["move"]]
+
+    def _open(self, game: int) -> None:
+        self.line: list[int] = self._tokens[game, self._mask[game]].tolist()
+        self.settings["move"] = len(self.line)
+
+    def _checked(self, tokens: Any) -> list[int]:
+        games = self.world.from_tokens(tokens) if self.world else tokens
+        found, mask = inputs.prompts(self.model, games)
+        return found.cpu().numpy()[0, mask[0]].tolist()
+
+    def _state(self) -> dict[str, Any]:
+        return {name: self.settings[name] for name in self.controls()}
+
+    def _points(self, site: str) -> list[Point]:
+        try:
+            return sites.resolve(self.model, site)
+        except ValueError:
+            return []
+
+    def _probe_controls(self) -> dict[str, Control]:
+        return {}
+
+    def _setup_code(self) -> list[str]:
+        return []
+
+    def _reading_code(self) -> list[str]:
+        return []
+
+    def _towards(self) -> str:
+        """What steering is along. Empty where there is nothing to steer along."""
+        return "along your direction" * (self._given_direction is not None)
+
+    def _directions(self) -> Tensor:
+        assert self._given_direction is not None
+        return self._given_direction
+
+    def _edits(self) -> Iterator[Edit]:
+        layer, head, scale, strength = (
+            self.settings[k] for k in ("head_layer", "head", "scale", "steer")
+        )
+        if scale != 1:
+            options = {"layer": layer, "head": head, "mode": "scale", "strength": scale}
+            yield Edit(steer(self.model, **options), call("mwi.steer", "model", **options))
+        if strength:
+            options, vectors = (
+                {"layer": layer, "head": head, "strength": strength},
+                self._directions(),
+            )
+            each = vectors.ndim == 3
+            block = steer(
+                self.model, direction=vectors[layer, head] if each else vectors, **options
+            )
+            named = "direction=direction" + f"[{layer}, {head}]" * each
+            yield Edit(block, call("mwi.steer", "model", named, **options))
+
+    @torch.no_grad()
+    def _run(self, *probes: Probe) -> Run:
+        """One forward pass, which reads all that the panels need."""
+        read = {probe.site: sites.resolve(self.model, probe.site) for probe in probes}
+        pattern = self._patterns[self.settings["head_layer"] :][:1]
+        seen: dict[Point, Tensor] = {}
+        points = [*pattern, *(point for points in read.values() for point in points)]
+        with ExitStack() as stack:
+            stack.enter_context(inputs.without_dropout(self.model))
+            for edit in self._edits():
+                stack.enter_context(edit.block)
+            stack.enter_context(
+                hooked(self.model, {p: partial(seen.__setitem__, p) for p in points})
+            )
+            logits = self.model(torch.tensor([self.prefix], device=inputs.device(self.model)))
+        acts = {
+            site: torch.stack([seen[p] for p in read[site]]).flatten(3).cpu().float()
+            for site in read
+        }
+        for site, found in acts.items():
+            capture.require_finite(found, site)
+        attention = (seen[p][0, -1, self.settings["head"]].cpu().float().numpy() for p in pattern)
+        return Run(logits[0, -1].float().softmax(-1).cpu().numpy(), next(attention, None), acts)
+
+    def _probe(self, label: str, variant: str | None = None) -> tuple[Probe, str]:
+        """The one kept with the model, or else one fitted now; and the code that gives it."""
+        named: dict[str, Any] = {} if variant is None else {"variant": variant}
+        if (key := (label, variant)) not in self._probes and self.source:
+            with suppress(FileNotFoundError, ValueError):  # an imported file keeps none
+                code = call("mwi.load_probe", repr(str(self.source)), repr(label), **named)
+                self._probes[key] = load_probe(self.source, label, **named), code
+        if key not in self._probes:
+            assert self.world is not None
+            n = _FIT_TOKENS // self._usual_length
+            games = f"mwi.world({self.world.name!r}).sample({n}, seed={FIT_SEED})"
+            probe = train_probe(self.model, self.world.sample(n, FIT_SEED), label, **named)
+            self._probes[key] = probe, call("mwi.train_probe", "model", games, repr(label), **named)
+        return self._probes[key]
+
+    @cached_property
+    def _usual_length(self) -> int:
+        assert self.world is not None
+        return int(self.world.sample(20, FIT_SEED).mask.sum(1).mean())
+
+    def _names(self, tokens: list[int]) -> list[str]:
+        if self.world:
+            return [self.world.vocab[t] if t < len(self.world.vocab) else str(t) for t in tokens]
+        tokenizer = getattr(self.model, "tokenizer", None)
+        return [tokenizer.decode(token) if tokenizer else str(token) for token in tokens]
+
+    def _attention_title(self) -> str:
+        return "attention of layer {head_layer}, head {head}".format_map(self.settings)
+
+    def _strip(self, run: Run) -> Panel:
+        title = "Click a token to go there" + f"; shaded by the {self._attention_title()}" * bool(
+            self._patterns
+        )
+        shade = [] if run.attention is None else rounded(run.attention)
+        return {
+            "kind": "tokens",
+            "title": title,
+            "names": self._names(self.line),
+            "shade": shade,
+            "now": len(self.prefix),
+        }
+
+    def _prediction(self, run: Run) -> Panel:
+        series = {"model": (run.probs, theme.MODEL)}
+        if self.world:
+            games = self._game()
+            if self.world._predicts(games):
+                exact = self.world.next_token_probs(games)[0, -1]
+                series["truth"] = np.pad(exact, (0, len(run.probs) - len(exact))), theme.TRUTH
+        top = np.argsort(-sum(probs for probs, _ in series.values()))[:_SHOWN_TOKENS]
+        shown = {name: (probs[top], colour) for name, (probs, colour) in series.items()}
+        return chart("the next token", self._names(top.tolist()), shown)
+
+    def _game(self) -> Episodes:
+        """The game so far."""
+        assert isinstance(self.games, Episodes)
+        if self.line == self._tokens[game := self.settings["game"], self._mask[game]].tolist():
+            return inputs.cut(self.games[game], len(self.prefix))
+        return inputs.cut(self.games.world.from_tokens([self.line]), len(self.prefix))
+
+
+def _shipped_name(model: Hookable) -> str | None:
+    name = getattr(model, "card", {}).get("world")
+    same = name in shipped() and read_card(locate(name))["fingerprint"] == sites.fingerprint(model)
+    return name if same else None

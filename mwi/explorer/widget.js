@@ -1,0 +1,203 @@
+// Draws the scene that Python sends, and reports clicks and settings. Text is never read as HTML.
+
+const SVG = "http://www.w3.org/2000/svg";
+const SHAPES = new Set(["svg", "g", "rect", "circle", "path", "text", "title"]);
+const KEY = { probs: "predicted (area)", legal: "legal", elsewhere: "legal in another variant", wrong: "probe wrong", edited: "edited", shade: "attention" };
+
+function make(tag, attributes = {}, ...children) {
+  const element = SHAPES.has(tag) ? document.createElementNS(SVG, tag) : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children);
+  return element;
+}
+
+const percent = (share) => `${(100 * share).toFixed(1)}%`;
+
+// One square's marks, in a box of side 1 around the origin.
+function marks(board, i, top) {
+  const found = [];
+  const disc = board.discs[i];
+  if (board.shade?.[i] > 0) {
+    found.push(make("rect", { class: "shade", x: -0.5, y: -0.5, width: 1, height: 1, opacity: board.shade[i] / top }));
+  }
+  if (disc) found.push(make("circle", { class: disc === 1 ? "black" : "white", r: board.shade ? 0.24 : 0.39 }));
+  if (board.probs?.[i] >= 0.001) {
+    found.push(make("circle", { class: "probs", r: 0.3 * Math.sqrt(board.probs[i] / top) }));
+  }
+  for (const ring of ["legal", "elsewhere"]) {
+    if (board[ring]?.[i]) found.push(make("circle", { class: ring, r: 0.38 }));
+  }
+  if (board.wrong?.[i]) found.push(make("path", { class: "wrong", d: "M-.2-.2L.2.2M-.2.2L.2-.2" }));
+  if (board.edited?.includes(i)) {
+    found.push(make("rect", { class: "edited", x: -0.46, y: -0.46, width: 0.92, height: 0.92 }));
+  }
+  if (board.last === i) found.push(make("circle", { class: "last", r: 0.07 }));
+  return found;
+}
+
+function drawBoard(board) {
+  const size = Math.sqrt(board.discs.length);
+  const values = board.probs ?? board.shade;
+  const top = Math.max(0.05, ...(values ?? []));
+  const picture = make("svg", { viewBox: `-1.1 -1.1 ${size + 0.65} ${size + 0.65}` });
+  for (let i = 0; i < size; i++) {
+    picture.append(make("text", { x: i, y: -0.7 }, "abcdefgh"[i]), make("text", { x: -0.8, y: i + 0.12 }, i + 1));
+  }
+  board.discs.forEach((_, i) => {
+    const [column, row] = [i % size, Math.floor(i / size)];
+    const name = "abcdefgh"[column] + (row + 1);
+    const face = make("rect", { class: "face", x: -0.5, y: -0.5, width: 1, height: 1 });
+    const tip = make("title", {}, values ? `${name}: ${percent(values[i])}` : name);
+    const place = { transform: `translate(${column} ${row})`, "data-index": i, "data-square": name };
+    picture.append(make("g", place, tip, face, ...marks(board, i, top)));
+  });
+  const pass = size * size;
+  const hint = board.legal?.[pass]
+    ? make("button", { "data-index": pass }, board.probs ? `pass: ${percent(board.probs[pass])}` : "pass")
+    : make("small", {}, board.hint);
+  return make("figure", { "data-panel": board.name }, make("figcaption", {}, board.title), picture, hint);
+}
+
+function drawKey(boards) {
+  const used = Object.keys(KEY).filter((key) => boards.some((b) => (key === "edited" ? b.edited?.length : b[key]?.some(Boolean))));
+  const entries = used.map((key) => {
+    const sample = { discs: [0], [key]: key === "edited" ? [0] : [1] };
+    return make("span", {}, make("svg", { viewBox: "-.5 -.5 1 1" }, ...marks(sample, 0, 1)), KEY[key]);
+  });
+  return make("div", { class: "key" }, ...entries);
+}
+
+function drawTokens(panel) {
+  const top = Math.max(0.05, ...panel.shade);
+  const chips = panel.names.map((name, i) => {
+    const share = panel.shade[i] ?? 0;
+    const state = i < panel.now - 1 ? "past" : i === panel.now - 1 ? "now" : "future";
+    const look = { class: `${state} ${share > 0.6 * top ? "dark" : ""}`, style: `--share: ${(100 * share) / top}%` };
+    return make("button", { ...look, "data-index": i, title: `${i + 1}: ${percent(share)}` }, name);
+  });
+  return make("div", { class: "tokens", "data-panel": "tokens" }, make("small", {}, panel.title), ...chips);
+}
+
+// plotly.js comes from the kernel, so that nothing needs the network.
+function plotly(model) {
+  window.mwiPlotly ??= new Promise((resolve) => {
+    model.on("msg:custom", (message) => {
+      if (!message.plotly) return;
+      const script = make("script", { src: URL.createObjectURL(new Blob([message.plotly], { type: "text/javascript" })) });
+      const theirs = window.Plotly;
+      script.onload = () => {
+        resolve(window.Plotly);
+        window.Plotly = theirs ?? window.Plotly;
+      };
+      document.head.append(script);
+    });
+    model.send({ wants: "plotly" });
+  });
+  return window.mwiPlotly;
+}
+
+function drawControl(control, send) {
+  const shown = make("output");
+  const input = control.options
+    ? make("select", {}, ...control.options.map((option) => make("option", {}, option)))
+    : make("input", { type: "range", step: control.step ?? 1 });
+  input.name = control.name;
+  input.addEventListener("input", () => {
+    const value = control.options ? control.options[input.selectedIndex] : Number(input.value);
+    shown.value = control.options ? "" : value;
+    send({ set: { [control.name]: value } });
+  });
+  const label = make("label", {}, control.label, input, shown);
+  label.dataset.kind = JSON.stringify([control.name, control.options]);
+  return label;
+}
+
+function render({ model, el }) {
+  const { colours, layout } = model.get("_theme");
+  const style = Object.entries(colours).map(([name, colour]) => `--${name}: ${colour}`).join(";");
+  const [controls, drawn, charts] = ["controls", "drawn", "charts"].map((name) => make("div", { class: name }));
+  const [status, code] = [make("span", { class: "status", role: "status" }), make("pre", { hidden: "" })];
+  const copy = make("button", { class: "copy" }, "Copy as code");
+  const root = make("div", { class: "mwi-explorer", style }, controls, drawn, charts, make("div", {}, copy, status), code);
+  el.append(root);
+
+  // One request at a time. Of a slider's values that pile up meanwhile, only the last is sent.
+  const queue = [];
+  let waiting = false;
+  function send(message) {
+    const key = (m) => m?.set && Object.keys(m.set)[0];
+    if (key(message) && key(message) === key(queue.at(-1))) queue.pop();
+    queue.push(message);
+    next();
+  }
+  function next() {
+    if (!waiting && queue.length) {
+      waiting = true;
+      model.send(queue.shift());
+    }
+    root.classList.toggle("waiting", waiting);
+  }
+
+  let scene;
+  async function drawCharts() {
+    const wanted = () => scene.panels.filter((panel) => panel.kind === "chart");
+    if (!wanted().length) return charts.replaceChildren();
+    const Plotly = await plotly(model);
+    while (charts.children.length > wanted().length) {
+      Plotly.purge(charts.lastChild.lastChild);
+      charts.lastChild.remove();
+    }
+    wanted().forEach((panel, i) => {
+      const figure = charts.children[i] ?? charts.appendChild(make("figure", {}, make("figcaption"), make("div")));
+      figure.firstChild.textContent = panel.title;
+      const size = { width: 430, height: 230, margin: { l: 44, r: 8, t: 28, b: 36 }, showlegend: true, template: undefined };
+      Plotly.react(figure.lastChild, panel.data, structuredClone({ ...layout, ...panel.layout, ...size }), { displayModeBar: false });
+    });
+  }
+
+  function draw() {
+    scene = JSON.parse(model.get("_scene"));
+    scene.controls.forEach((control, i) => {
+      let label = controls.children[i];
+      if (label?.dataset.kind !== JSON.stringify([control.name, control.options])) {
+        const fresh = drawControl(control, send);
+        label ? label.replaceWith(fresh) : controls.append(fresh);
+        label = fresh;
+      }
+      if (queue.some((message) => control.name in (message.set ?? {}))) return; // it is being dragged
+      const [input, shown] = label.children;
+      if (control.options) input.selectedIndex = control.options.indexOf(control.value);
+      else Object.assign(input, { min: control.low, max: control.high, value: (shown.value = control.value) });
+    });
+    const of = (kind) => scene.panels.filter((panel) => panel.kind === kind);
+    drawn.replaceChildren(
+      ...(of("board").length ? [make("div", { class: "boards" }, ...of("board").map(drawBoard)), drawKey(of("board"))] : []),
+      ...of("text").map((panel) => make("p", {}, panel.text)),
+      ...of("tokens").map(drawTokens),
+    );
+    [status.textContent, code.textContent, root.dataset.serial] = [scene.error, scene.code, scene.serial];
+    waiting = false;
+    next();
+    requestAnimationFrame(() => setTimeout(drawCharts)); // after the boards are on the screen
+  }
+
+  drawn.addEventListener("click", ({ target }) => {
+    const [cell, panel] = [target.closest("[data-index]"), target.closest("[data-panel]")];
+    if (cell) send({ click: [panel.dataset.panel, Number(cell.dataset.index)] });
+  });
+  copy.addEventListener("click", async () => {
+    code.hidden = false;
+    try {
+      await navigator.clipboard.writeText(scene.code);
+      status.textContent = "Copied.";
+    } catch {
+      getSelection().selectAllChildren(code); // a page served without https has no clipboard
+      status.textContent = "Selected below: copy it from there.";
+    }
+  });
+  model.on("change:_scene", draw);
+  draw();
+  return () => model.off("change:_scene", draw);
+}
+
+export default { render };

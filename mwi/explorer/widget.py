@@ -1,0 +1,148 @@
+"""The live widget. Python holds all the state, and the page draws what it is sent."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import anywidget
+import traitlets
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from mwi import inputs
+from mwi.explorer.agent import Episode
+from mwi.explorer.othello import Boards
+from mwi.explorer.poker import Hand
+from mwi.explorer.tokens import Tokens
+from mwi.explorer.view import View
+from mwi.hooks import sites
+from mwi.hooks.probes import Probe
+from mwi.hooks.sites import Hookable
+from mwi.models.hooked import load
+from mwi.viz import theme
+from mwi.worlds.base import TEST_SEED, Episodes
+from mwi.worlds.othello.passless import Passless
+from mwi.worlds.othello.world import Othello
+from mwi.worlds.poker.world import Holdem
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+_GAMES, _EPISODES, _STEPS = 20, 4, 500
+_COLOURS = ("MODEL", "TRUTH", "WRONG", "EDIT", "BLACK", "WHITE", "INK", "BOARD", "GRID")
+
+
+class Explorer(anywidget.AnyWidget):
+    """What `explore` returns. A notebook shows it as the last value of a cell."""
+
+    _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
+    _css = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
+    _theme = traitlets.Dict(
+        {
+            "colours": {name.lower(): getattr(theme, name) for name in _COLOURS},
+            "layout": theme.LAYOUT,
+        }
+    ).tag(sync=True)
+    # As text: ipywidgets walks a nested value several times over before it sends it.
+    _scene = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, view: View, settings: dict[str, Any]) -> None:
+        self._view, self._serial = view, 0
+        scene = self._after(settings)
+        super().__init__(_scene=scene)
+        self.on_msg(self._receive)
+
+    @property
+    def code(self) -> str:
+        """The Python that reproduces what is shown."""
+        return self._view.code()
+
+    def set(self, **settings: Any) -> Self:
+        """Change settings as the controls would. After an error, all are as they were."""
+        self._scene = self._after(settings)
+        return self
+
+    def plot(self) -> Figure:
+        """What is shown, as a figure that needs no kernel."""
+        return self._view.plot()
+
+    def __repr__(self) -> str:
+        return "<explorer: live in JupyterLab; .plot() is a still of it>"
+
+    def _after(self, settings: dict[str, Any], click: tuple[str, int] | None = None) -> str:
+        view = copy.copy(self._view)
+        view.settings = dict(view.settings)
+        order = ["game", "tokens", "move", "variant"]
+        for name in sorted(settings, key=lambda name: [*order, name].index(name)):
+            view.set(name, settings[name])
+        if click:
+            view.click(*click)
+        panels = view.panels()
+        self._view = view
+        return self._dump(panels, "")
+
+    def _dump(self, panels: Any, error: str) -> str:
+        self._serial += 1
+        controls = [
+            {"name": name, **control._asdict(), "value": self._view.settings[name]}
+            for name, control in self._view.controls().items()
+        ]
+        scene = {"serial": self._serial, "controls": controls, "panels": panels, "error": error}
+        return json.dumps({**scene, "code": self.code}, default=list, allow_nan=False)
+
+    def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
+        if message.get("wants") == "plotly":  # once a page, and so never into a saved notebook
+            from plotly.offline import get_plotlyjs
+
+            self.send({"plotly": get_plotlyjs()})
+            return
+        try:
+            self._scene = self._after(message.get("set", {}), message.get("click"))
+        except Exception as error:  # the page waits for an answer, and is where the user looks
+            why = str(error) if isinstance(error, ValueError) else repr(error)
+            self._scene = self._dump(json.loads(self._scene)["panels"], why)
+
+
+def explore(
+    model: Hookable | str | os.PathLike[str],
+    games: inputs.Games | None = None,
+    *,
+    probe: Probe | None = None,
+    direction: Tensor | ArrayLike | None = None,
+    **settings: Any,
+) -> Explorer:
+    """A live view of a model on its games, or of an agent on its episodes, for JupyterLab.
+
+    `probe` reads an Othello board, in place of the model's own. `direction` is what a head is
+    steered along: one vector, or `[layer, head, d_head]`. `settings` are the controls' first values.
+    """
+    source = model if isinstance(model, str | os.PathLike) else None
+    loaded: Any = model if source is None else load(source)
+    sites.hook_names(loaded)  # refuses a model that has none
+    if inputs.size(loaded, "d_observation"):
+        if probe is not None or direction is not None:
+            raise ValueError("an agent is explored without a probe or a direction")
+        played = loaded.play(_EPISODES, steps=_STEPS) if games is None else games
+        return Explorer(Episode(loaded, played), settings)
+
+    world = inputs.world_of(loaded)
+    if games is None and world is None:
+        raise ValueError("the model names no world to draw games from; pass games")
+    if world is not None and not isinstance(games, Episodes):
+        games = world.sample(_GAMES, TEST_SEED) if games is None else world.from_tokens(games)
+    assert games is not None
+    world = games.world if isinstance(games, Episodes) else None
+    view = (
+        Boards
+        if isinstance(world, Othello | Passless)
+        else Hand
+        if isinstance(world, Holdem)
+        else Tokens
+    )
+    if view is Tokens and probe is not None:
+        raise ValueError("probe= goes with games of Othello")
+    return Explorer(view(loaded, games, source, probe, direction), settings)
