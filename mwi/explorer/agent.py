@@ -66,9 +66,7 @@ class Episode(View):
         actions = {arm: spaces.action(run["output"]) for arm, (run, _) in arms.items()}
         said = [f"{arm}: {self._worded(taken[step])}" for arm, taken in actions.items()]
         if held and spaces.discrete:
-            said.append(
-                f"They differ in {np.not_equal(*actions.values()).mean():.0%} of this episode's steps"
-            )
+            said.append(f"They differ in {np.not_equal(*actions.values()).mean():.0%} of the steps")
         fields = [
             *(self._card.fields if self._card else ()),
             *map("entry {}".format, range(_MOST_CURVES)),

@@ -94,7 +94,7 @@ class Boards(Tokens):
         said = f"{run.probs[now.tokens[legal]].sum():.1%} of the prediction is on legal moves"
         said += " of the edited board" * bool(self.settings["edits"])
         panels += [text(f"{said}.{self._dispute(run)}"), self._strip(run)]
-        return panels + [self._belief(run)] if self._mixed else panels
+        return [*panels, self._belief(run)] if self._mixed else panels
 
     def plot(self) -> Figure:
         from mwi.viz.boards import Board, still
@@ -230,7 +230,7 @@ class Boards(Tokens):
         sampled = f"mwi.world(name).sample({_DIRECTION_GAMES}, seed={FIT_SEED}) for name in {names}"
         code = [
             f"second, first = ({sampled})",
-            f"direction = {call('mwi.mean_difference', 'model', 'second', 'first', site='z', pos=late)}",
+            f"direction = mwi.mean_difference(model, second, first, site='z', pos={late})",
         ]
         return mean_difference(self.model, *games, site="z", pos=late), code
 

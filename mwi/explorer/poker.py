@@ -57,8 +57,7 @@ class Hand(Tokens):
     def _open(self, game: int) -> None:
         """At the last turn of the hand: after it there is nothing left to believe."""
         super()._open(game)
-        showdown = np.cumsum(np.equal(self.line, vocab.SHOW)) > 0
-        if len(turns := np.flatnonzero(vocab.is_actor(np.array([self.line]))[0] & ~showdown)):
+        if len(turns := np.flatnonzero(vocab.is_actor(np.array([self.line])))):
             self.settings["move"] = int(turns[-1]) + 1
 
     def _probe_controls(self) -> dict[str, Control]:

@@ -193,7 +193,7 @@ class Tokens(View):
         points = [*pattern, *(point for points in read.values() for point in points)]
         with ExitStack() as stack:
             stack.enter_context(inputs.without_dropout(self.model))
-            for edit in self._edits():
+            for edit in list(self._edits()):  # a direction is found before any edit is in force
                 stack.enter_context(edit.block)
             stack.enter_context(
                 hooked(self.model, {p: partial(seen.__setitem__, p) for p in points})

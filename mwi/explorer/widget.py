@@ -118,7 +118,7 @@ def explore(
     """A live view of a model on its games, or of an agent on its episodes, for JupyterLab.
 
     `probe` reads an Othello board, in place of the model's own. `direction` is what a head is
-    steered along: one vector, or `[layer, head, d_head]`. `settings` are the controls' first values.
+    steered along: one vector, or `[layer, head, d_head]`. `settings` preset the controls.
     """
     source = model if isinstance(model, str | os.PathLike) else None
     loaded: Any = model if source is None else load(source)

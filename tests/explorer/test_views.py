@@ -1,0 +1,166 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import mwi
+from mwi.models.hooked import hooked
+from mwi.train.config import Config
+from mwi.train.plain import PlainGPT
+from tests import oracle
+
+
+def shown(explorer):
+    scene = json.loads(explorer._scene)
+    return {panel.get("name", panel.get("title")): panel for panel in scene["panels"]} | scene
+
+
+def click(explorer, panel, index):
+    explorer._receive(explorer, {"click": [panel, int(index)]}, [])
+    return shown(explorer)
+
+
+def executed(code, **names):
+    *lines, last = code.splitlines()
+    exec("\n".join(lines), names)
+    return names, eval(last, names)
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    return mwi.load("classic+nomidflip-6x6")
+
+
+@settings(max_examples=5)
+@given(st.randoms(use_true_random=False))
+def test_clicked_moves_give_the_oracles_boards(model, games, rng):
+    explorer, game = mwi.explore(model, games, move=0), oracle.Game(size=6)
+    moves = [*games.world.squares, "pass"]
+    for move in oracle.random_game(rng, size=6)[:12]:
+        scene = click(explorer, "true", moves.index(move))
+        game.play(move)
+        discs = {moves[i]: " BW"[disc] for i, disc in enumerate(scene["true"]["discs"]) if disc}
+        assert discs == {oracle.name(at): disc for at, disc in game.discs.items()}
+    assert np.dot(scene["predicted"]["probs"], scene["predicted"]["legal"]) > 0.9
+
+
+def test_an_illegal_click_says_why_and_changes_nothing(model, games):
+    explorer = mwi.explore(model, games)
+    before, after = shown(explorer), click(explorer, "predicted", 14)
+    assert "c3 is not a legal move" in after["error"]
+    assert after["panels"] == before["panels"]
+
+
+def test_clicks_cycle_a_square_through_its_states_and_back(model, games):
+    explorer, square = mwi.explore(model, games, layer=7), 0
+    before = shown(explorer)
+    assert before["true"]["discs"][square] == 0
+    discs = [click(explorer, "probed", square)["probed"]["discs"][square] for _ in range(3)]
+    assert sorted(discs[:2]) == [1, 2]
+    assert shown(explorer)["panels"] == before["panels"]
+
+
+def test_the_code_gives_the_prediction_the_board_and_the_same_view(mixed):
+    edits = {"b2": "yours", "c3": "mine"}
+    explorer = mwi.explore(
+        mixed, game=3, move=9, layer=4, head_layer=6, scale=0.5, steer=4, edits=edits
+    )
+    scene, (names, again) = shown(explorer), executed(explorer.code)
+    np.testing.assert_allclose(scene["predicted"]["probs"], names["probs"][1:].detach(), atol=2e-5)
+    assert scene["probed"]["discs"] == names["board"].tolist()  # black made move 9
+    assert shown(again)["panels"] == scene["panels"]
+    assert shown(explorer.set(steer=0))["predicted"] != scene["predicted"]
+    assert not any(point.fwd_hooks for point in mixed.hook_dict.values())
+
+
+def test_attention_and_bayes_are_the_librarys(mixed):
+    games = mwi.world("classic+nomidflip-6x6").sample(1, seed=2)
+    scene = shown(mwi.explore(mixed, games, move=12, head_layer=2, head=3))
+    pattern = mixed.run_with_cache(games.tensor()[:, :12])[1]["pattern", 2][0, 3, -1]
+    shade = np.array(scene["attention"]["shade"])[games.tokens[0, :12] - 1]
+    np.testing.assert_allclose(shade, pattern, atol=1e-5)
+    bayes = scene["panels"][-1]["data"][0]["y"]
+    np.testing.assert_allclose(
+        bayes, games.labels("posterior")[0, :12, games.variant[0]], atol=1e-5
+    )
+
+
+def test_iagos_tokens_land_on_their_squares():
+    games = mwi.world("classic+iago").sample(6, seed=0)
+    scene = shown(mwi.explore("classic+iago", games[games.variant == 1], move=11))
+    assert scene["true"]["discs"] == games[games.variant == 1].labels("board")[0, 10].tolist()
+    assert np.dot(scene["predicted"]["probs"], scene["predicted"]["legal"]) > 0.9
+
+
+def test_a_model_in_othello_gpts_tokens_gets_a_probe_fitted():
+    cfg, world = (
+        Config(n_layers=1, d_model=16, n_heads=2, d_mlp=16, d_vocab=61, n_ctx=59, act_fn="gelu", normalization_type="LN"),
+        mwi.world("classic-61"),
+    )
+    model = hooked(cfg, PlainGPT(cfg, torch.Generator()).export(), {"world": world.name}, "cpu")
+    games = world.sample(2)
+    explorer = mwi.explore(model, games, move=21)
+    legal = np.flatnonzero(shown(explorer)["predicted"]["legal"])
+    assert [world.squares[i] for i in legal] == list(
+        np.array(world.vocab)[games.labels("legal")[0, 20] == 1]
+    )
+    assert click(explorer, "true", legal[0])["true"]["last"] == legal[0]
+    assert "mwi.train_probe(model" in explorer.code
+
+
+def test_a_hand_shows_true_and_decoded_beliefs():
+    hand = mwi.world("holdem").from_tokens(
+        "N2 S100 AT1 As Ks P2 R100 ME CALL FLOP Jh 7h 2c ME CALL P2"
+    )
+    explorer = mwi.explore("holdem", hand, layer=3, scale=0.0)
+    *_, equity, belief = shown(explorer)["panels"]
+    names, again = executed(explorer.code)
+    np.testing.assert_allclose(equity["data"][0]["y"], hand.labels("equity")[0, [7, 13]], atol=1e-5)
+    np.testing.assert_allclose(equity["data"][1]["y"], names["equity"][[7, 13]], atol=1e-4)
+    np.testing.assert_allclose(belief["data"][2]["y"], names["belief"][-1], atol=1e-4)
+    assert shown(again)["panels"] == shown(explorer)["panels"]
+    assert len(explorer.plot().data) == 7
+
+
+def test_an_agents_view_knocks_out_as_the_hook_does():
+    agent = mwi.load_agent("weimann2004", "CartPole-v1")
+    episodes = agent.play(2, steps=20)
+    explorer = mwi.explore(agent, episodes, game=1, step=7, knock_out="y3")
+    with mwi.knock_out(agent, "y3"):
+        logits = agent(episodes.tensor())[1, 7].detach()
+    np.testing.assert_allclose(shown(explorer)["logits"]["data"][1]["y"], logits, atol=1e-4)
+    names, again = executed(explorer.code)
+    assert names["action"] == logits.argmax()
+    assert shown(again)["logits"]["data"][1]["y"] == pytest.approx(logits.tolist(), abs=1e-4)
+
+
+def test_any_hooked_model_gets_the_view_of_tokens():
+    module = torch.nn.Sequential(torch.nn.Embedding(12, 4), torch.nn.Linear(4, 12))
+    explorer = mwi.explore(mwi.wrap(module, sites={"resid_post": ["0"]}), [[3, 1, 4]])
+    scene = click(explorer, "tokens", 1)
+    top = module(torch.tensor(1)).softmax(-1).max().item()
+    assert scene["the next token"]["data"][0]["y"][0] == pytest.approx(top, abs=1e-5)
+    assert [control["name"] for control in scene["controls"]] == ["game", "move"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layer": 8}, "layer is 8; use a whole number from 0 to 7"),
+        ({"move": 1.5}, "whole number"),
+        ({"head": 9}, "head is 9"),
+        ({"steer": 1}, "no setting 'steer'"),
+        ({"edits": {"z9": "mine"}}, "unknown feature 'z9'"),
+        ({"edits": {"c3": "empty"}}, "never saw c3 empty"),
+        ({"tokens": [1]}, "ply 1"),
+    ],
+)
+def test_a_bad_setting_is_named_and_undone(options, message, model, games):
+    explorer = mwi.explore(model, games)
+    before = explorer.code
+    with pytest.raises(ValueError, match=message):
+        explorer.set(game=1, **options)
+    assert explorer.code == before
