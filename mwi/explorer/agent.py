@@ -18,7 +18,7 @@ from mwi.train.shelf import shipped_agents
 from mwi.viz import theme
 
 _NONE = "none"
-_MOST_SHOWN, _MOST_CURVES = 24, 4
+_MOST_SHOWN = 24
 
 
 class Episode(View):
@@ -48,7 +48,7 @@ class Episode(View):
     def panels(self) -> list[Panel]:
         game, step, spaces = self.settings["game"], self.settings["step"], self.agent.spaces
         seen = self._observations[game, self._mask[game]]
-        arms = {"model": (self._read(seen, None), theme.MODEL)}
+        arms = {"agent": (self._read(seen, None), theme.MODEL)}
         if held := self._held():
             arms["knocked out"] = self._read(seen, held), theme.EDIT
         species = self.agent.reservoir.species[:_MOST_SHOWN]
@@ -64,24 +64,17 @@ class Episode(View):
             return chart(title, names, series)
 
         actions = {arm: spaces.action(run["output"]) for arm, (run, _) in arms.items()}
-        said = [f"{arm}: {self._worded(taken[step])}" for arm, taken in actions.items()]
+        said = [
+            f"{arm.capitalize()}: {self._worded(taken[step])}" for arm, taken in actions.items()
+        ]
         if held and spaces.discrete:
             said.append(f"They differ in {np.not_equal(*actions.values()).mean():.0%} of the steps")
-        fields = [
-            *(self._card.fields if self._card else ()),
-            *map("entry {}".format, range(_MOST_CURVES)),
-        ]
-        usual = (seen - seen.mean(0)) / np.maximum(seen.std(0), 1e-9)
-        near = range(max(step - 30, 0), min(step + 31, len(seen)))
-        curves = zip(fields, usual[near].T, (theme.TRUTH, *theme.CONTROLS), strict=False)
+        fields = (self._card and self._card.fields) or [*map(str, range(seen.shape[1]))]
+        fields = fields[:_MOST_SHOWN]
+        observed = {"truth": (seen[step, : len(fields)], theme.TRUTH)}
         return [
-            text(f"At this step, {'. '.join(said)}."),
-            chart(
-                "observations, standardised",
-                near,
-                {n: (y, c) for n, y, c in curves},
-                x_title="step",
-            ),
+            text(f"{'. '.join(said)}."),
+            chart("observation", fields, observed),
             bars(
                 "state, in deviations from the mean" if self.agent.scales else "state",
                 "state",

@@ -12,6 +12,7 @@ from mwi.viz import theme
 from mwi.worlds.poker import vocab
 from mwi.worlds.poker.world import BUCKETS
 
+_MIDDLES = [f"{(bucket + 0.5) / len(BUCKETS):.2f}" for bucket in range(len(BUCKETS))]
 _LABELS = {"equity": "equity", "belief": "belief_buckets"}
 
 
@@ -52,7 +53,7 @@ class Hand(Tokens):
             "model": (read["belief"][turns[-1]], theme.MODEL),
         }
         title = f"belief at the rival's last turn, token {turns[-1] + 1}"
-        return [*panels, chart(title, BUCKETS, series, x_title="the rival's equity")]
+        return [*panels, chart(title, _MIDDLES, series, x_title="the rival's equity")]
 
     def _open(self, game: int) -> None:
         """At the last turn of the hand: after it there is nothing left to believe."""

@@ -111,7 +111,10 @@ def chart(
         }
         for name, (values, colour) in series.items()
     ]
-    across = {"title": {"text": x_title}, "type": "category" if named else "linear"}
+    across = {
+        "title": {"text": x_title, "font": {"size": 12}},
+        "type": "category" if named else "linear",
+    }
     axes = {"xaxis": {**across, "automargin": True, "zeroline": False}, "yaxis": {"range": y_range}}
     return {"kind": "chart", "title": title, "data": data, "layout": axes}
 

@@ -150,7 +150,7 @@ function render({ model, el }) {
     wanted().forEach((panel, i) => {
       const figure = charts.children[i] ?? charts.appendChild(make("figure", {}, make("figcaption"), make("div")));
       figure.firstChild.textContent = panel.title;
-      const size = { width: 430, height: 230, margin: { l: 44, r: 8, t: 28, b: 36 }, showlegend: true, template: undefined };
+      const size = { width: wanted().length > 1 ? 430 : 860, height: 230, margin: { l: 44, r: 8, t: 28, b: 36 }, showlegend: true, template: undefined };
       Plotly.react(figure.lastChild, panel.data, structuredClone({ ...layout, ...panel.layout, ...size }), { displayModeBar: false });
     });
   }

@@ -97,7 +97,16 @@ def test_iagos_tokens_land_on_their_squares():
 
 def test_a_model_in_othello_gpts_tokens_gets_a_probe_fitted():
     cfg, world = (
-        Config(n_layers=1, d_model=16, n_heads=2, d_mlp=16, d_vocab=61, n_ctx=59, act_fn="gelu", normalization_type="LN"),
+        Config(
+            n_layers=1,
+            d_model=16,
+            n_heads=2,
+            d_mlp=16,
+            d_vocab=61,
+            n_ctx=59,
+            act_fn="gelu",
+            normalization_type="LN",
+        ),
         mwi.world("classic-61"),
     )
     model = hooked(cfg, PlainGPT(cfg, torch.Generator()).export(), {"world": world.name}, "cpu")
