@@ -3,10 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 
-.PHONY: demo test lint benchmark
+.PHONY: demo lab test lint site tutorials benchmark
 
 demo: $(VENV)/.mwi
 	$(BIN)/mwi report classic --out report.html
+
+lab: $(VENV)/.mwi
+	$(PIP) -q 'jupyterlab>=4'
+	$(BIN)/jupyter lab tutorials
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
@@ -17,8 +21,14 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+site: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
+
+tutorials: $(VENV)/.dev
+	$(BIN)/python scripts/run_tutorials.py
+
 benchmark: $(VENV)/.dev
-	$(PIP) nnsight
+	$(PIP) nnsight stable-baselines3
 	$(BIN)/python -m tests.benchmarks.patching
 	$(BIN)/python -m tests.benchmarks.probing
 	$(BIN)/python -m tests.benchmarks.memory
@@ -26,6 +36,8 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m tests.benchmarks.poker
 	$(BIN)/python -m tests.benchmarks.training_step
 	$(BIN)/python -m tests.benchmarks.time_to_alpha
+	$(BIN)/python -m tests.benchmarks.ppo
+	$(BIN)/python -m tests.benchmarks.click
 
 # On Linux, PyPI's torch brings gigabytes of CUDA. With no NVIDIA GPU, take the CPU build: from
 # pip's configured sources if they have the tested one, and otherwise from PyTorch's own index.

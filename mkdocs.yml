@@ -1,0 +1,70 @@
+site_name: mwi
+site_description: Interpretability on worlds whose hidden state is known exactly
+strict: true
+use_directory_urls: false # so that the site opens from a folder, with no server
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+hooks: [scripts/site_hooks.py]
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            show_if_no_docstring: true
+            separate_signature: true
+            filters: ["!^_"]
+
+nav:
+  - Start here: index.md
+  - Concepts: concepts.md
+  - Tutorials:
+      - tutorials/1-read-and-edit-a-board.md
+      - tutorials/2-find-the-routing-head.md
+      - tutorials/3-one-world-in-two-languages.md
+      - tutorials/4-poker-beliefs.md
+      - tutorials/5-gene-network-agents.md
+      - tutorials/6-bring-your-own-model.md
+      - tutorials/7-bring-your-own-world.md
+  - How to:
+      - explorer.md
+      - worlds.md
+      - reading.md
+      - poker.md
+      - models.md
+      - hooks.md
+      - probes.md
+      - patching.md
+      - steering.md
+      - alignment.md
+      - reservoirs.md
+      - agents.md
+      - talk.md
+      - training.md
+      - studies.md
+  - Results:
+      - results.md
+      - claims.md
+      - beliefs.md
+      - language-game.md
+      - benchmarks.md
+  - Reference:
+      - api.md
+      - commands.md
+      - formats.md
+      - development.md
+      - citations.md

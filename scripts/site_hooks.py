@@ -1,0 +1,51 @@
+"""mkdocs hooks, which make pages of the tutorials and of the public names."""
+
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from mkdocs.structure.files import File, Files
+
+import mwi
+
+TUTORIALS = Path(__file__).parents[1] / "tutorials"
+RESULTS = {
+    "models.agent.Agent": "play act value",
+    "explorer.widget.Explorer": "code set plot",
+    "dialogue.turns.Turn": "df frame agrees",
+    "hooks.probes.Probe": "predict probabilities score direction rotated save",
+    "hooks.effects.Effects": "values df before source error plot",
+    "hooks.alignment.Alignment": "rotation cka df plot",
+    "studies.findings.Study": "tables df settings plot save",
+}
+
+
+def on_files(files: Files, config: Any) -> Files:
+    for path in sorted(TUTORIALS.glob("*.ipynb")):
+        files.append(File.generated(config, f"tutorials/{path.stem}.md", content=_tutorial(path)))
+    return files
+
+
+def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
+    if page.file.src_uri == "api.md":
+        markdown += "".join(f"\n::: mwi.{module}.{name}\n" for name, module in mwi._MODULES.items())
+        markdown += "\n## What they return\n"
+        for name, members in RESULTS.items():
+            options = f"heading_level: 3, merge_init_into_class: false, members: {members.split()}"
+            markdown += f"\n::: mwi.{name}\n    options: {{{options}, inherited_members: true}}\n"
+    for path in TUTORIALS.glob("*.ipynb"):  # in the repository, links go to the notebooks
+        markdown = markdown.replace(f"](../tutorials/{path.name})", f"](tutorials/{path.stem}.md)")
+    return markdown
+
+
+def _tutorial(path: Path) -> str:
+    parts = []
+    for cell in nbformat.read(path, 4).cells:
+        parts.append(f"```python\n{cell.source}\n```" if cell.cell_type == "code" else cell.source)
+        for output in cell.get("outputs", ()):
+            data = output.get("data", {"text/plain": output.get("text")})
+            if "image/png" in data:
+                parts.append(f"![](data:image/png;base64,{data['image/png'].strip()})")
+            else:
+                parts.append(f"```text\n{data['text/plain'].rstrip()}\n```")
+    return "\n\n".join(parts)
