@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,7 @@ METRICS = ("alpha", "top1_legal", "legal_mass", "kl")
 _ALL = (*METRICS, "loss")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
     """Means over the scored positions: those with a next token that fit the model's context."""
 
@@ -33,12 +33,12 @@ class Evaluation:
     kl: float
     loss: float
     """On the tokens played, in nats. The others are NaN without an exact distribution."""
-    intervals: dict[str, tuple[float, float]] = field(repr=False)
+    intervals: dict[str, tuple[float, float]]
     games: int
     positions: int
     positions_past_context: int
-    _scores: Float[np.ndarray, "game metric pos"] = field(repr=False)
-    _scored: Bool[np.ndarray, "game pos"] = field(repr=False)
+    _scores: Float[np.ndarray, "game metric pos"]
+    _scored: Bool[np.ndarray, "game pos"]
 
     @cached_property
     def df(self) -> pd.DataFrame:
@@ -53,9 +53,17 @@ class Evaluation:
         shown = self.df[self.df["metric"].isin(metrics)]
         return curves(shown, x="move", by="metric", y_title="mean over games")
 
-    def _repr_html_(self) -> str:
+    def _summary(self) -> pd.DataFrame:
         rows = {name: (getattr(self, name), *self.intervals[name]) for name in _ALL}
-        return pd.DataFrame(rows, index=["value", "low", "high"]).T.to_html()
+        return pd.DataFrame(rows, index=["value", "low", "high"]).T.round(4)
+
+    def __repr__(self) -> str:
+        left_out = f", and {self.positions_past_context:,} past the context"
+        scored = f"{self.positions:,} positions of {self.games:,} games"
+        return f"{self._summary()}\n{scored}{left_out * bool(self.positions_past_context)}"
+
+    def _repr_html_(self) -> str:
+        return self._summary().to_html()
 
 
 def alpha_and_kl(

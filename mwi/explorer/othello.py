@@ -108,7 +108,7 @@ class Boards(Tokens):
                 marked=marked if board["name"] == "probed" else None,
                 **{
                     key: np.array(board[key][:size])
-                    for key in ("probs", "legal", "wrong", "shade")
+                    for key in ("probs", "legal", "wrong", "elsewhere", "shade")
                     if key in board
                 },
             )

@@ -78,7 +78,7 @@ class Tokens(View):
         if self._heads:
             controls["scale"] = Control("scale it (0 ablates)", -2, 4, 0.1)
         if self._heads and (towards := self._towards()):
-            controls["steer"] = Control(f"steer it {towards}", -32, 32, 0.5)
+            controls["steer"] = Control(f"steer it {towards}", -16, 16, 0.25)
         return controls
 
     def set(self, name: str, value: Any) -> None:

@@ -24,9 +24,8 @@ function marks(board, i, top) {
   if (board.probs?.[i] >= 0.001) {
     found.push(make("circle", { class: "probs", r: 0.3 * Math.sqrt(board.probs[i] / top) }));
   }
-  for (const ring of ["legal", "elsewhere"]) {
-    if (board[ring]?.[i]) found.push(make("circle", { class: ring, r: 0.38 }));
-  }
+  if (board.legal?.[i]) found.push(make("circle", { class: "legal", r: 0.38 }));
+  if (board.elsewhere?.[i]) found.push(make("path", { class: "elsewhere", d: "M0-.43L.43 0L0 .43L-.43 0Z" }));
   if (board.wrong?.[i]) found.push(make("path", { class: "wrong", d: "M-.2-.2L.2.2M-.2.2L.2-.2" }));
   if (board.edited?.includes(i)) {
     found.push(make("rect", { class: "edited", x: -0.46, y: -0.46, width: 0.92, height: 0.92 }));

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
@@ -140,8 +141,11 @@ def _arms(
                     f"{n_units:,} units by {truth.shape[1]:,} variables is over the limit of "
                     f"{_MAX_COUNTS // THRESHOLDS:,} pairs"
                 )
-            rng = torch.Generator().manual_seed(seed)
-            encoders.append(partial(_project, torch.randn(n_units, acts.shape[1], generator=rng)))
+            # Not torch's generator: with a model's own seed it would draw that model's embedding.
+            noise = np.random.default_rng(seed).standard_normal(
+                (n_units, acts.shape[1]), np.float32
+            )
+            encoders.append(partial(_project, torch.from_numpy(noise)))
         ridge.update(acts[None], truth)
         seen = torch.cat([ranges, torch.stack([each(acts) for each in encoders])], 1)
         ranges = torch.stack(seen.aminmax(dim=1), 1)

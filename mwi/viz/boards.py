@@ -31,6 +31,8 @@ class Board:
     legal: Bool[np.ndarray, " square"] | None = None
     wrong: Bool[np.ndarray, " square"] | None = None
     marked: int | None = None
+    elsewhere: Bool[np.ndarray, " square"] | None = None
+    """Legal under other rules."""
     shade: Float[np.ndarray, " square"] | None = None
     """Drawn under the discs, as attention is."""
 
@@ -72,6 +74,14 @@ def still(boards: Sequence[Board], *, columns: int, marked: str) -> go.Figure:
     """`marked` is the legend's name for the square that each board singles out."""
     grid = _Grid(math.isqrt(len(boards[0].discs)), len(boards), columns)
     traces = _shading(grid, boards) + _traces(grid, boards, marked)
+    ring = {
+        "symbol": "diamond-open",
+        "size": 0.7 * grid.pixels,
+        "color": theme.TRUTH,
+        "line_width": 2,
+    }
+    rivals = {"name": "legal in another variant", "mode": "markers", "marker": ring}
+    traces.append({"type": "scatter", **grid.points([b.elsewhere for b in boards]), **rivals})
     for trace in traces:
         trace["showlegend"] = "name" in trace and trace["x"] != [None]
     return go.Figure(traces + _coordinates(grid), _layout(grid, bottom=0))

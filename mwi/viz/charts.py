@@ -54,6 +54,8 @@ def curves(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
         line, used = {"color": colour, "dash": dash}, {*used, colour}
         figure.add_scatter(x=rows[x], y=rows["value"], name=name, legendgroup=name, line=line)
     figure.update_xaxes(title=x, zeroline=False).update_yaxes(title=y_title, hoverformat=".4f")
+    if x == "layer" and table[x].nunique() <= 16:
+        figure.update_xaxes(dtick=1)
     return figure.update_layout(hovermode="x unified")
 
 

@@ -1,4 +1,4 @@
-"""From a click in Chromium to the new prediction in the page, beside a forward pass in the kernel."""
+"""From a click in Chromium to the new prediction in the page, beside one forward pass."""
 
 import json
 import statistics
@@ -26,7 +26,8 @@ CLICK = """(square) => new Promise((done) => {
     square.dispatchEvent(new MouseEvent("click", {bubbles: true}));
 })"""
 RUN = """async (code) => {
-    const future = jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestExecute({code});
+    const {kernel} = jupyterapp.shell.currentWidget.sessionContext.session;
+    const future = kernel.requestExecute({code});
     let text = "";
     future.onIOPub = (message) => { text += message.content.text ?? ""; };
     await future.done;

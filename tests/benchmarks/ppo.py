@@ -92,7 +92,7 @@ if __name__ == "__main__":
                 player, earned = train(seed)
                 rate = ROLLOUTS * S.rollout / (time.process_time() - start)
                 print(
-                    f"seed {seed}, {name}: {rate:,.0f} steps a CPU second; the last 100 training "
-                    f"episodes {np.mean(earned):.0f}, held out {np.mean(returns(player, TASK)):.0f}",
+                    f"seed {seed}, {name}: {rate:,.0f} steps a CPU second; the last 100 episodes "
+                    f"{np.mean(earned):.0f}, held out {np.mean(returns(player, TASK)):.0f}",
                     flush=True,
                 )
