@@ -1,12 +1,16 @@
-"""Take the README's picture from the report that `make demo` writes."""
+"""Take the manual's picture of the explorer: python -m scripts.screenshot"""
 
-import shutil
+import tempfile
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
+from tests import lab
 
-with sync_playwright() as playwright:
-    page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-    page.goto(Path("report.html").absolute().as_uri())
-    page.wait_for_selector("#game .slider-container")
-    page.locator("#game").screenshot(path="docs/report.png")
+CELL = """import mwi
+games = mwi.world("classic+nomidflip-6x6").sample(200, seed=0)
+posterior = games.labels("posterior")[..., 1]
+settling = games[(posterior[:, 12] < 1) & (posterior[:, 16] == 1)]
+mwi.explore("classic+nomidflip-6x6", settling, move=22, layer=6, head_layer=6)"""
+
+with tempfile.TemporaryDirectory() as folder, lab.notebook(Path(folder), [CELL]) as page:
+    page.wait_for_selector(".js-plotly-plot .scatterlayer .trace")
+    page.locator(".mwi-explorer").screenshot(path="docs/explorer.png")

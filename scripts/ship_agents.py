@@ -15,7 +15,7 @@ from mwi.reservoirs.policy import Policy
 from mwi.reservoirs.suite import slug
 from mwi.store import write_bytes
 from mwi.train.ppo import agent_file
-from mwi.train.ppo.layers import Mirror
+from mwi.train.ppo.mirror import Mirror
 from mwi.train.ppo.run import returns
 from mwi.train.shelf import AGENTS
 

@@ -17,7 +17,7 @@ from mwi.reservoirs.play import TUNING_SEED, Player, play, random_player
 from mwi.reservoirs.policy import Policy
 from mwi.reservoirs.tasks import Observations, make
 from mwi.train.ppo import agent_file
-from mwi.train.ppo.layers import Mirror
+from mwi.train.ppo.mirror import Mirror
 from mwi.train.ppo.run import returns
 
 EPISODES, STEPS, RANDOM_SHARE = 8, 500, 0.3

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mwi.choices import require_one_of
 from mwi.dialogue.cards import CARDS
 from mwi.dialogue.embedding import MODEL, Embedder, MiniLM, Words
 from mwi.dialogue.words import cued
@@ -82,8 +83,7 @@ class Router:
 @cache
 def router(kind: str = "embedding") -> Router:
     """Where the embedding model cannot be had, the router by words, with a note that says why."""
-    if kind not in ROUTERS:
-        raise ValueError(f"unknown router {kind!r}; use one of {', '.join(ROUTERS)}")
+    require_one_of(kind, ROUTERS, "router")
     note = None
     if kind == "embedding":
         try:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mwi import inputs
+from mwi.explorer.positions import Position
 from mwi.explorer.tokens import Edit, Run, Tokens
 from mwi.explorer.view import Control, Panel, call, chart, rounded, text
 from mwi.hooks.interventions import intervene
@@ -26,31 +26,13 @@ from mwi.worlds.registry import world
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-Discs = Int[np.ndarray, " square"]
-"""0 none, 1 black, 2 white."""
-
-_SWAPPED = np.array([0, 2, 1])
 _DIRECTION_GAMES = 100
-
-
-class Position(NamedTuple):
-    """After the moves so far, under one variant."""
-
-    rules: Variant
-    discs: Discs
-    black_moved: bool
-    tokens: Int[np.ndarray, " move"]
-    """The model's token for each square, and for a pass. Padding where it has none."""
-    legal: Bool[np.ndarray, " move"]
-
-    def swapped(self, board: Any) -> Any:
-        """Mine and yours as black and white, and the other way round."""
-        return board if self.black_moved else _SWAPPED[board]
 
 
 class Boards(Tokens):
     UNIT, FIRST_MOVE = "move", 0
     world: Othello | Passless
+    _replayed: list[int] | None = None
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -151,33 +133,15 @@ class Boards(Tokens):
 
     def _positions(self) -> dict[str, Position]:
         """Under each variant that is still possible. The chosen one stays among them."""
-        if getattr(self, "_replayed", None) != self.prefix:
-            found = {rules.name: self._position(rules) for rules in self._variants}
+        if self._replayed != self.prefix:
+            found = {
+                rules.name: Position.after(self.prefix, rules, self.world)
+                for rules in self._variants
+            }
             self._replayed, self._possible = self.prefix, {n: p for n, p in found.items() if p}
         if self.settings["variant"] not in self._possible:
             self.settings["variant"] = next(iter(self._possible))
         return self._possible
-
-    def _position(self, rules: Variant) -> Position | None:
-        plies, tokens = self.prefix, rules.token_of_move
-        if isinstance(self.world, Passless):
-            vocab = self.world.vocab
-            tokens = np.array([vocab.index(m) if m in vocab else PAD for m in rules.move_index])
-            plies = rules.encode([rules.move_index[vocab[token]] for token in plies])[0].tolist()
-        replay, n = rules.replay(np.array([[*plies, PAD]])), len(plies)
-        if replay.lengths[0] < n:
-            return None
-        board = rules.unpack(replay.you[0, n]) + 2 * rules.unpack(replay.me[0, n])
-        position = Position(rules, board, n % 2 == 1, tokens, self._legal(rules, board))
-        return position._replace(discs=position.swapped(board))
-
-    def _legal(
-        self, rules: Variant, board: Int[np.ndarray, " square"]
-    ) -> Bool[np.ndarray, " move"]:
-        legal, again = rules.legal_after(np.stack([board, _SWAPPED[board]]))[:, rules.token_of_move]
-        if isinstance(self.world, Passless):  # a side that is stuck is skipped
-            return np.append((again if legal[-1] else legal)[:-1], False)
-        return legal
 
     def _now(self) -> Position:
         return self._positions()[self.settings["variant"]]
@@ -206,7 +170,7 @@ class Boards(Tokens):
     def _edit(self, square: int) -> None:
         """Each click moves on to the next state, and back at the true one the edit is gone."""
         now, name, edits = self._now(), self.world.squares[square], dict(self.settings["edits"])
-        true, seen = now.swapped(now.discs)[square], self._board_probe()[0]._seen[square]
+        true, seen = now.board[square], self._board_probe()[0]._seen[square]
         held = CLASSES.index(edits.pop(name)) if name in edits else true
         order = [true, *(state for state in (1, 2, 0) if state != true and seen[state])]
         following = order[(order.index(held) + 1) % len(order)]
@@ -256,7 +220,11 @@ class Boards(Tokens):
     def _boards(self) -> tuple[list[dict[str, Any]], Run | None, Position]:
         now, probe, edits = self._now(), self._board_probe()[0], self.settings["edits"]
         turn = "white" if now.black_moved else "black"
-        true = {"name": "true", "title": f"true board, {turn} to move", "discs": now.discs.tolist()}
+        true = {
+            "name": "true",
+            "title": f"true board, {turn} to move",
+            "discs": now.discs(now.board),
+        }
         true["hint"] = "click to play a move"
         if not self.prefix:
             return [true | {"legal": now.legal.tolist()}], None, now
@@ -264,9 +232,9 @@ class Boards(Tokens):
         run = self._run(probe, self._probe("posterior")[0]) if self._mixed else self._run(probe)
         layer, moves = self.settings["layer"], np.equal.outer(now.tokens, self.prefix)
         read = probe._guess(run.acts[probe.site][:, :, -1:], classes=True)[layer, 0, 0].numpy()
-        meant, edited = now.swapped(now.discs).copy(), [*map(self.world.squares.index, edits)]
+        meant, edited = now.board.copy(), [*map(self.world.squares.index, edits)]
         meant[edited] = [CLASSES.index(to) for to in edits.values()]
-        legal = self._legal(now.rules, meant) if edits else now.legal
+        legal = now.legal_on(meant)
         elsewhere = np.any([p.legal for p in self._positions().values()], 0) & ~legal & (not edits)
         boards = [
             true | {"last": int(moves[:, -1].argmax())},
@@ -274,7 +242,7 @@ class Boards(Tokens):
                 "name": "probed",
                 "title": f"probe at layer {layer}",
                 "hint": "click to edit the model's board",
-                "discs": now.swapped(read).tolist(),
+                "discs": now.discs(read),
                 "wrong": (read != meant).tolist(),
                 "edited": edited,
             },
@@ -282,7 +250,7 @@ class Boards(Tokens):
                 "name": "predicted",
                 "title": "predicted and legal moves",
                 "hint": "click to play a move",
-                "discs": now.swapped(meant).tolist(),
+                "discs": now.discs(meant),
                 "probs": rounded(run.probs[now.tokens] * (now.tokens != PAD)),
                 "legal": legal.tolist(),
                 "elsewhere": elsewhere.tolist(),

@@ -62,6 +62,7 @@ class Tokens(View):
         self._given_direction = None if direction is None else edits.finite(direction, "direction")
         self._patterns, self._heads = (self._points(site) for site in ("pattern", "z"))
         self.settings = {"game": 0, "head_layer": 0, "head": 0, "scale": 1.0, "steer": 0.0}
+        self.line: list[int] = []
         self._open(0)
 
     def controls(self) -> dict[str, Control]:
@@ -131,7 +132,7 @@ class Tokens(View):
         return self.line[: self.settings["move"]]
 
     def _open(self, game: int) -> None:
-        self.line: list[int] = self._tokens[game, self._mask[game]].tolist()
+        self.line = self._tokens[game, self._mask[game]].tolist()
         self.settings["move"] = len(self.line)
 
     def _checked(self, tokens: Any) -> list[int]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mwi.choices import require_one_of
 from mwi.viz import theme
 
 if TYPE_CHECKING:
@@ -52,8 +53,8 @@ class View(ABC):
         """In the order in which they are set: a game comes before its move."""
 
     def set(self, name: str, value: Any) -> None:
-        if name not in (controls := self.controls()):
-            raise ValueError(f"there is no setting {name!r}; use one of {', '.join(controls)}")
+        controls = self.controls()
+        require_one_of(name, controls, "setting")
         self.settings[name] = controls[name].checked(name, value)
 
     @abstractmethod

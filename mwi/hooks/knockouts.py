@@ -10,6 +10,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from mwi.choices import require_one_of
 from mwi.hooks import edits, sites
 from mwi.hooks.sites import Hookable
 
@@ -26,8 +27,8 @@ def knock_out(
     if not (units := sites.units(agent, point)):
         raise ValueError(f"{point.name} has no named units; mwi.steer and mwi.ablate need none")
     names = [species] if isinstance(species, str) else list(species)
-    if unknown := [name for name in names if name not in units]:
-        raise ValueError(f"unknown species {unknown[0]!r}; use one of {', '.join(units[:30])}")
+    for name in names:
+        require_one_of(name, units, "species")
     chosen = torch.tensor([units.index(name) for name in names], dtype=torch.long)
     values = edits.finite(to, "to")
     if values.shape not in ((), (len(names),)):

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mwi import inputs
+from mwi.choices import require_one_of
 from mwi.hooks import capture
 from mwi.hooks.effects import Effects
 from mwi.hooks.metrics import Metric, MetricFunction
@@ -40,7 +41,7 @@ def patch(
     `[layer, pos]` at any other, and `[layer, pos, head]` or `[layer]` if `by_pos` says otherwise.
     In an agent, species stand where heads would.
     """
-    _require_one_of(method, _METHODS, "method")
+    require_one_of(method, _METHODS, "method")
     grid = Grid.over(model, over, by_pos, layers)
     tokens, donors, mask = paired(model, clean, corrupt, direction)
     with inputs.without_dropout(model):
@@ -69,8 +70,8 @@ def ablate(
 
     The mean and the other game come from `reference`, or else from `games`.
     """
-    _require_one_of(kind, _ABLATIONS, "kind of ablation")
-    _require_one_of(method, _METHODS, "method")
+    require_one_of(kind, _ABLATIONS, "kind of ablation")
+    require_one_of(method, _METHODS, "method")
     grid = Grid.over(model, over, by_pos, layers)
     tokens, mask = inputs.prompts(model, games)
     pool, known = inputs.tokens_and_mask(model, games if reference is None else reference)
@@ -103,7 +104,7 @@ def paired(
     model: Hookable, clean: inputs.Games, corrupt: inputs.Games, direction: str
 ) -> tuple[Int[Tensor, "game pos"], Int[Tensor, "game pos"], Bool[np.ndarray, "game pos"]]:
     """The tokens of the run that is edited, those of the donor run, and their mask."""
-    _require_one_of(direction, ("denoise", "noise"), "direction")
+    require_one_of(direction, ("denoise", "noise"), "direction")
     (good, mask), (bad, other) = inputs.prompts(model, clean), inputs.prompts(model, corrupt)
     if good.shape != bad.shape:
         raise ValueError(
@@ -158,8 +159,3 @@ def _donors(
             raise ValueError(f"no other game is as long as game {game}; pass reference=")
         donors.append(rng.choice(eligible))
     return donors
-
-
-def _require_one_of(value: str, options: tuple[str, ...], what: str) -> None:
-    if value not in options:
-        raise ValueError(f"unknown {what} {value!r}; use one of {', '.join(options)}")

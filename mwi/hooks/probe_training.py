@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 
 from mwi import inputs, stats
+from mwi.choices import require_one_of
 from mwi.hooks import sites
 from mwi.hooks.controls import untrained
 from mwi.hooks.descent import DescentFitter
@@ -61,8 +62,7 @@ class Options:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.kind not in KINDS:
-            raise ValueError(f"unknown kind of probe {self.kind!r}; use one of {', '.join(KINDS)}")
+        require_one_of(self.kind, KINDS, "kind of probe")
         for name in ("l2", "hidden", "epochs"):
             if not 0 < getattr(self, name) < math.inf:
                 raise ValueError(f"{name} is {getattr(self, name)}; it must be positive and finite")

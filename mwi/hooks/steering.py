@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs
+from mwi.choices import require_one_of
 from mwi.hooks import capture, edits, sites
 from mwi.hooks.adapters import output_matrix
 from mwi.hooks.edits import Positions
@@ -48,8 +49,7 @@ def steer(
     `scale` multiplies it by `strength`, `project_out` removes that share of it, and `replace` sets
     it to `strength * direction`. With no direction, `scale` multiplies the whole activation.
     """
-    if mode not in MODES:
-        raise ValueError(f"unknown mode {mode!r}; use one of {', '.join(MODES)}")
+    require_one_of(mode, MODES, "mode")
     if not math.isfinite(strength):
         raise ValueError(f"strength is {strength}; it must be finite")
     if direction is None and mode != "scale":

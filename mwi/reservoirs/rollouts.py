@@ -10,6 +10,7 @@ import pandas as pd
 from jaxtyping import Float, Float32
 from scipy.signal import lfilter
 
+from mwi.choices import require_one_of
 from mwi.reservoirs.classic import copies
 from mwi.reservoirs.play import MAX_STEPS, PLAY_SEED, Player, play
 from mwi.reservoirs.tasks import Spaces
@@ -69,10 +70,9 @@ class Playing(World):
 
     def target(self, games: Episodes, name: str, **options: Any) -> Target:
         assert isinstance(games, Rollouts)
-        if name not in self.label_names or options:
-            raise ValueError(
-                f"unknown label {name!r}; use one of {', '.join(self.label_names)}, with no options"
-            )
+        require_one_of(name, self.label_names, "label")
+        if options:
+            raise ValueError(f"the label {name!r} has no option {next(iter(options))!r}")
         if name == "observation":
             return Target(games.observations, games.mask, "numbers")
         if name == "future_return":

@@ -106,7 +106,7 @@ def make(task: str) -> gym.Env:
             modules = [importlib.import_module(module) for module in _MODULES.get(extra or "", ())]
     except ImportError as error:
         raise ModuleNotFoundError(
-            f"{task} needs {error.name}: in mwi's checkout, pip install '.[{extra}]'"
+            f"{task} needs the extra mwi[{extra}]: in mwi's checkout, pip install '.[{extra}]'"
         ) from error
     if extra == "atari":
         modules[0].ALEInterface.setLoggerMode(modules[0].LoggerMode.Error)

@@ -27,7 +27,9 @@ def run_jobs(work: Mapping[Path, Runnable[T]], address: str | None) -> list[T]:
     try:
         import ray
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("an address needs Ray: pip install 'mwi[ray]'") from error
+        raise ModuleNotFoundError(
+            "an address needs the extra mwi[ray]: in mwi's checkout, pip install '.[ray]'"
+        ) from error
 
     started = not ray.is_initialized()
     if started:

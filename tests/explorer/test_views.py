@@ -161,7 +161,7 @@ def test_any_hooked_model_gets_the_view_of_tokens():
         ({"layer": 8}, "layer is 8; use a whole number from 0 to 7"),
         ({"move": 1.5}, "whole number"),
         ({"head": 9}, "head is 9"),
-        ({"steer": 1}, "no setting 'steer'"),
+        ({"steer": 1}, "unknown setting 'steer'"),
         ({"edits": {"z9": "mine"}}, "unknown feature 'z9'"),
         ({"edits": {"c3": "empty"}}, "never saw c3 empty"),
         ({"tokens": [1]}, "ply 1"),

@@ -10,7 +10,7 @@ import mwi
 from mwi.reservoirs import networks
 from mwi.reservoirs.suite import TASKS
 from mwi.train.ppo import agent_file
-from mwi.train.ppo.layers import Mirror
+from mwi.train.ppo.mirror import Mirror
 from mwi.train.shelf import shipped_agents
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/v1"

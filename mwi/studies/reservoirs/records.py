@@ -17,7 +17,7 @@ from mwi.reservoirs.play import TEST_SEED, play, random_player
 from mwi.reservoirs.policy import Policy
 from mwi.reservoirs.suite import CLASSIC
 from mwi.store import Format
-from mwi.train.ppo.layers import Mirror
+from mwi.train.ppo.mirror import Mirror
 
 N_STATES = 64
 HOLDS = ("knocked out", "input at its mean", "rate at its mean")

@@ -14,6 +14,8 @@ from mwi.reservoirs import networks
 from mwi.studies.findings import Panel, curves
 from mwi.studies.reservoirs.records import Record
 
+Curve = Float[np.ndarray, "rollout 3"]
+
 _BINS, _RESAMPLES = 10, 2000
 _FEW = 4
 
@@ -21,15 +23,19 @@ _FEW = 4
 def table(records: Sequence[Record]) -> pd.DataFrame:
     """A row for each run. `scaled` is 0 for a random policy, and 1 for the task's best run."""
     runs = pd.DataFrame([vars(record) for record in records]).drop(columns="arrays")
-    runs["final"] = [np.nanmean(binned(record)[-2:]) for record in records]
+    runs["final"] = [final_reward(record.arrays["curve"]) for record in records]
     gain = runs["score"] - runs["random_score"]
     runs["scaled"] = gain / gain.abs().groupby(runs["task"]).transform("max").replace(0, 1)
     return runs
 
 
-def binned(record: Record) -> Float[np.ndarray, " bin"]:
+def final_reward(curve: Curve) -> float:
+    return float(pd.Series(binned(curve)[-2:]).mean())
+
+
+def binned(curve: Curve) -> Float[np.ndarray, " bin"]:
     """The mean training return in equal spans of steps. A span that ends no episode repeats."""
-    steps, episodes, means = record.arrays["curve"].T
+    steps, episodes, means = curve.T
     bins = (np.ceil(steps / steps[-1] * _BINS) - 1).astype(int)
     totals, counts = (
         np.bincount(bins, w, _BINS) for w in (np.nan_to_num(means) * episodes, episodes)
@@ -142,7 +148,11 @@ def _curves(task: str, records: Sequence[Record]) -> Iterator[Panel]:
         tables, steps = {}, records[0].steps * np.arange(1, _BINS + 1) // _BINS
         for name in dict.fromkeys(names):
             runs = np.array(
-                [binned(r) for r, own in zip(records, names, strict=True) if own == name]
+                [
+                    binned(r.arrays["curve"])
+                    for r, own in zip(records, names, strict=True)
+                    if own == name
+                ]
             )
             draws = iqm([runs])
             ends = np.percentile(draws[1:], [2.5, 97.5], axis=0) * (1 if len(runs) > 1 else np.nan)

@@ -41,7 +41,8 @@ def _shipped() -> Panel:
             card = agent_file.read_card(agent_file.locate(name, task))
             row = stats.means(np.array(card["returns"]), {"task": [task]})
             run = {key: card[key] for key in ("reservoir", "seed", "steps")}
+            run["training"] = returns.final_reward(np.array(card["curve"], dtype=float))
             rows.append(row.assign(**run, random=np.mean(card["random_returns"])))
-    columns = ["task", "reservoir", "seed", "steps", "value", "low", "high", "random"]
+    columns = ["task", "reservoir", "seed", "steps", "value", "low", "high", "training", "random"]
     about = "The shipped agents' mean return on held-out episodes, beside a random policy's."
     return Panel("agents", about, pd.concat(rows, ignore_index=True)[columns])

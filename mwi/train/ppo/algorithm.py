@@ -10,7 +10,8 @@ from jaxtyping import Bool, Float, Float32
 
 from mwi.reservoirs.policy import Policy
 from mwi.reservoirs.tasks import Envs
-from mwi.train.ppo.layers import Batch, Mirror, Vector, f32, kernel
+from mwi.train.ppo.layers import Batch, Vector, f32, kernel
+from mwi.train.ppo.mirror import Mirror
 
 PerStep = Float[np.ndarray, "step env"]
 

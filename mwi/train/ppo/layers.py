@@ -7,7 +7,7 @@ along the batch however narrow the system is.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,17 +16,12 @@ from jaxtyping import Float32
 from numba import njit
 from torch import nn
 
-from mwi.reservoirs.compiled import Compiled
-from mwi.reservoirs.dynamics import Equations, Network, Reservoir
-from mwi.reservoirs.play import Player
-from mwi.reservoirs.policy import Policy
+from mwi.reservoirs.dynamics import Reservoir
 from mwi.reservoirs.scales import INFINITE_RATE, Scales
 
 Batch = Float32[np.ndarray, "feature batch"]
 Vector = Float32[np.ndarray, " feature"]
 Matrix = Float32[np.ndarray, "out in"]
-
-_LAYERS_BEFORE = {"state": 1, "rates": 2}
 
 f32 = np.float32
 # Sums may be reordered, but NaN and infinity keep their meaning.
@@ -38,65 +33,6 @@ class Layer(Protocol):
 
     def backward(self, gradient: Batch, /) -> Batch:
         """Of the latest `forward`. Sets its own gradients, and may overwrite its argument."""
-
-
-class Mirror:
-    """The whole policy. Its trained parameters and their gradients become views of two vectors."""
-
-    def __init__(self, policy: Policy) -> None:
-        trained = [p for p in policy.parameters() if p.requires_grad]
-        weights = torch.cat([p.detach().flatten() for p in trained])
-        gradients, sizes = torch.zeros_like(weights), [p.numel() for p in trained]
-        for p, own, grad in zip(trained, weights.split(sizes), gradients.split(sizes), strict=True):
-            p.data, p.grad = own.view_as(p), grad.view_as(p)
-        self.weights, self.gradients = weights.numpy(), gradients.numpy()
-        self.log_std, self.log_std_gradient = _shared(policy.log_std)
-
-        system = [_system(policy.reservoir)]
-        if policy.scales:
-            system = [_Place(policy.scales), *system, _Read(policy.scales)]
-        self.encoder = Chain(_mirrored(policy.encoder))
-        self.actor = Chain([*system, *_mirrored(policy.decoder)])
-        *body, wide, narrow = policy.critic
-        self.critic = Chain([*_mirrored(body), _TwoToOne(wide, narrow)])
-        self._norms = [x for x in self.encoder.layers + self.actor.layers if isinstance(x, _Norm)]
-
-    def train(self, mode: bool) -> None:
-        for norm in self._norms:
-            norm.training = mode
-
-    def __call__(
-        self, observations: Float32[np.ndarray, "env n"]
-    ) -> Float32[np.ndarray, "env out"]:
-        return self.actor.forward(self.encoder.forward(observations.T.copy())).T
-
-    def read(
-        self, site: str, observations: Float32[np.ndarray, "env n"]
-    ) -> Float32[np.ndarray, "env species"]:
-        """The `state` or the `rates` of a system with scales."""
-        before = self.actor.layers[: _LAYERS_BEFORE[site]]
-        return Chain([self.encoder, *before]).forward(observations.T.copy()).T
-
-    def holding(self, site: str, species: int, value: float) -> Player:
-        """The policy under `mwi.knock_out`, without torch's overhead."""
-        cut = _LAYERS_BEFORE[site]
-        before, after = (
-            Chain([self.encoder, *self.actor.layers[:cut]]),
-            Chain(self.actor.layers[cut:]),
-        )
-
-        def player(observations: Float32[np.ndarray, "env n"]) -> Float32[np.ndarray, "env out"]:
-            held = before.forward(observations.T.copy())
-            held[species] = value
-            return after.forward(held).T
-
-        return player
-
-    def value(self, observations: Float32[np.ndarray, "env n"]) -> Float32[np.ndarray, " env"]:
-        parts = np.split(observations, range(256, len(observations), 256))  # each fits the cache
-        return np.concatenate(
-            [self.critic.forward(self.encoder.forward(p.T.copy()))[0] for p in parts]
-        )
 
 
 class Chain:
@@ -114,26 +50,13 @@ class Chain:
         return gradient
 
 
-def _shared(parameter: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+def shared(parameter: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Its values and its gradient. That of a frozen one goes nowhere."""
     gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     return parameter.detach().numpy(), gradient.numpy()
 
 
-def _mirrored(modules: Iterable[nn.Module]) -> list[Layer]:
-    kinds = {nn.Linear: _Linear, nn.BatchNorm1d: _Norm, nn.SiLU: _SiLU}
-    return [kinds[type(module)](module) for module in modules]
-
-
-def _system(reservoir: Reservoir) -> Layer:
-    if isinstance(reservoir, Equations):
-        return Compiled(reservoir.program)
-    return (
-        Chain(_mirrored(reservoir.layers)) if isinstance(reservoir, Network) else _Torch(reservoir)
-    )
-
-
-class _Torch:
+class Torch:
     """A user's function, through autograd."""
 
     def __init__(self, reservoir: Reservoir) -> None:
@@ -150,9 +73,9 @@ class _Torch:
         return found.numpy().T.copy()
 
 
-class _Linear:
+class Linear:
     def __init__(self, module: nn.Linear) -> None:
-        (self._w, self._dw), (self._b, self._db) = _shared(module.weight), _shared(module.bias)
+        (self._w, self._dw), (self._b, self._db) = shared(module.weight), shared(module.bias)
 
     def forward(self, x: Batch) -> Batch:
         self._x = x
@@ -182,12 +105,12 @@ def _row_sums(x: Batch, out: Vector) -> None:
         out[j] = total
 
 
-class _TwoToOne:
+class TwoToOne:
     """Two linear layers that end in one number. Their product is a vector, and so is cheap."""
 
     def __init__(self, first: Any, second: Any) -> None:
-        (self._w, self._dw), (self._b, self._db) = _shared(first.weight), _shared(first.bias)
-        (self._v, self._dv), (self._c, self._dc) = _shared(second.weight), _shared(second.bias)
+        (self._w, self._dw), (self._b, self._db) = shared(first.weight), shared(first.bias)
+        (self._v, self._dv), (self._c, self._dc) = shared(second.weight), shared(second.bias)
 
     def forward(self, x: Batch) -> Batch:
         self._x, self._product = x, self._v @ self._w
@@ -210,7 +133,7 @@ def _outer(a: Vector, b: Vector) -> Matrix:
     return out
 
 
-class _SiLU:
+class SiLU:
     def __init__(self, _: nn.SiLU) -> None:
         self._slope = np.empty((0, 0), dtype=f32)
 
@@ -240,9 +163,9 @@ def _silu(x: Vector, slope: Vector) -> None:
         slope[i] = gate + x[i] * (f32(1) - gate)
 
 
-class _Norm:
+class Norm:
     def __init__(self, module: nn.BatchNorm1d) -> None:
-        (self._w, self._dw), (self._b, self._db) = _shared(module.weight), _shared(module.bias)
+        (self._w, self._dw), (self._b, self._db) = shared(module.weight), shared(module.bias)
         self._running = [module.get_buffer(f"running_{name}").numpy() for name in ("mean", "var")]
         self._constants, self.training = (module.momentum, module.eps), False
 
@@ -304,7 +227,7 @@ def _normalise_backward(dy: Batch, unit: Batch, factor: Vector, dw: Vector, db: 
     return dy
 
 
-class _Place:
+class Place:
     """`Scales.place`."""
 
     def __init__(self, scales: Scales) -> None:
@@ -334,7 +257,7 @@ def _clamped(z: Batch, table: Matrix) -> Batch:
     return x
 
 
-class _Read:
+class Read:
     """`Scales.read`."""
 
     def __init__(self, scales: Scales) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
+from mwi.choices import require_one_of
 from mwi.worlds.base import Episodes, Target, World, check_sample, token_array
 from mwi.worlds.othello import reading
 from mwi.worlds.othello.variants import CLASSES, PAD, Replay, Variant
@@ -93,8 +94,7 @@ class Othello(World):
         self, games: Episodes, name: str, *, variant: str | None = None, **options: Any
     ) -> Target:
         """`board` and `legal` follow the variant that made the game, or the `variant` named."""
-        if name not in self.label_names:
-            raise ValueError(f"unknown label {name!r}; use one of {', '.join(self.label_names)}")
+        require_one_of(name, self.label_names, "label")
         if options or (variant is not None and name not in ("board", "legal")):
             raise ValueError(f"the label {name!r} has no option {next(iter(options), 'variant')!r}")
         replays = self._replay(games)

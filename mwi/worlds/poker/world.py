@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 from numpy.typing import ArrayLike
 
+from mwi.choices import require_one_of
 from mwi.worlds.base import Episodes, Target, World, check_sample, padded, token_array
 from mwi.worlds.poker import cards, grammar, labels, observer, simulate, vocab
 from mwi.worlds.poker.betting import BIG_BLIND, SMALL_BLIND
@@ -103,8 +104,7 @@ class Holdem(World):
 
         That is a rival's actor token for the beliefs and `ME` for the rest, unless `everywhere`.
         """
-        if name not in _OPTIONS:
-            raise ValueError(f"unknown label {name!r}; use one of {', '.join(_OPTIONS)}")
+        require_one_of(name, _OPTIONS, "label")
         if extra := sorted(options.keys() - {*_OPTIONS[name]}):
             raise ValueError(f"the label {name!r} has no option {extra[0]!r}")
         tokens = self._tokens(games)
