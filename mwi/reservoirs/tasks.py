@@ -124,8 +124,8 @@ def make(task: str) -> gym.Env:
 def _extra(task: str) -> str | None:
     if task in TASKS:
         return TASKS[task].extra
-    if task in gym.registry:
-        return "mujoco" if "envs.mujoco" in str(gym.registry[task].entry_point) else None
+    if task in gym.registry and "gymnasium.envs.mujoco" in str(gym.registry[task].entry_point):
+        return "mujoco"
     starts = {"ALE/": "atari", "dm_control/": "dm", "PointMaze": "robotics", "Fetch": "robotics"}
     return next((extra for start, extra in starts.items() if task.startswith(start)), None)
 
