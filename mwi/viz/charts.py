@@ -109,6 +109,7 @@ def signed_heatmap(table: pd.DataFrame, *, x: str, y: str, centre: float, title:
         hovertemplate=f"{y} %{{y}}, {x} %{{x}}: %{{z:.4g}}<extra></extra>",
     )
     figure = go.Figure(cells, layout=theme.LAYOUT).update_layout(height=max(360, 12 * len(grid)))
-    figure.update_xaxes(title=x, zeroline=False, dtick=1 if grid.shape[1] <= 16 else None)
+    few = grid.shape[1] <= 16 and (table[x].dtype.kind not in "if" or table[x].max() < 100)
+    figure.update_xaxes(title=x, zeroline=False, dtick=1 if few else None)
     figure.update_xaxes(automargin=True).update_yaxes(automargin=True)
     return figure.update_yaxes(title=y, type="category", autorange="reversed")

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from tests import lab
 
-MODELS, ROUNDS = ("classic", "classic+nomidflip-6x6"), 15
-SETUP = """import json, time, torch, mwi
+MODELS, ROUNDS = ("classic", "classic+nomidflip-6x6"), 11
+SETUP = """import json, timeit, torch, mwi
+torch.set_num_threads(1)  # the other core is the browser's
+@torch.no_grad()
 def forward(model, tokens):
-    start = time.perf_counter()
-    with torch.no_grad():
-        model(torch.tensor([tokens]))
-    return 1000 * (time.perf_counter() - start)
+    times = timeit.repeat(lambda: model(torch.tensor([tokens])), number=1, repeat=5)
+    return 1000 * sorted(times)[2]
 explorers = []"""
 SHOW = "explorers.append(mwi.explore({!r})); explorers[-1]"
 TIME = "print(json.dumps(forward(explorers[{0}]._view.model, explorers[{0}]._view.prefix)))"
@@ -34,8 +34,8 @@ RUN = """async (code) => {
     return text;
 }"""
 TARGETS = {
-    "play a move": "[data-panel=predicted] g:has(.legal)",
-    "edit a square": "[data-panel=probed] g:has(.black)",
+    "play a move": "[data-panel=predicted] :is(g:has(.legal), button)",
+    "edit a square": "[data-panel=probed] g:has(.black, .white)",
 }
 
 if __name__ == "__main__":
@@ -44,13 +44,15 @@ if __name__ == "__main__":
         page.wait_for_selector(".js-plotly-plot")
         for index, name in enumerate(MODELS):
             explorer = page.locator(".mwi-explorer").nth(index)
-            times = {action: [] for action in ("forward pass", *TARGETS)}
-            for _ in range(ROUNDS):
-                for action, selector in TARGETS.items():
+            for action, selector in TARGETS.items():
+                clicks, passes = [], []
+                for _ in range(ROUNDS):
                     page.wait_for_timeout(300)
-                    times[action].append(explorer.locator(selector).first.evaluate(CLICK))
-                page.wait_for_timeout(300)
-                times["forward pass"].append(json.loads(page.evaluate(RUN, TIME.format(index))))
-            medians = {action: statistics.median(found) for action, found in times.items()}
-            for action, ms in medians.items():
-                print(f"{name}, {action}: {ms:.0f} ms, {ms / medians['forward pass']:.1f} passes")
+                    clicks.append(explorer.locator(selector).first.evaluate(CLICK))
+                    assert not explorer.locator(".status").text_content()
+                    page.wait_for_timeout(300)
+                    passes.append(json.loads(page.evaluate(RUN, TIME.format(index))))
+                click, one = statistics.median(clicks), statistics.median(passes)
+                print(
+                    f"{name}, {action}: {click:.0f} ms; a pass {one:.0f}; {click / one:.1f} times"
+                )
