@@ -108,7 +108,8 @@ def signed_heatmap(table: pd.DataFrame, *, x: str, y: str, centre: float, title:
         colorbar={"title": title, "thickness": 12},
         hovertemplate=f"{y} %{{y}}, {x} %{{x}}: %{{z:.4g}}<extra></extra>",
     )
-    figure = go.Figure(cells, layout=theme.LAYOUT).update_layout(height=max(360, 12 * len(grid)))
+    height = max(360, 12 * len(grid), 90 + 19 * min(len(grid), 45))  # 19 leaves room for a label
+    figure = go.Figure(cells, layout=theme.LAYOUT).update_layout(height=height)
     few = grid.shape[1] <= 16 and (table[x].dtype.kind not in "if" or table[x].max() < 100)
     figure.update_xaxes(title=x, zeroline=False, dtick=1 if few else None)
     figure.update_xaxes(automargin=True).update_yaxes(automargin=True)
