@@ -1,7 +1,7 @@
 """Copy trained agents into data/agents: python scripts/ship_agents.py RUN_FOLDER...
 
-Of several runs of one reservoir on one task, the lowest seed that solves CartPole on the tuning
-episodes is taken, or else the best there. The returns on an agent's card play no part.
+Of several runs of one reservoir on one task, the lowest seed that solves it on the tuning episodes
+is taken, or else the best there. The returns on an agent's card play no part.
 """
 
 import sys
@@ -19,7 +19,7 @@ from mwi.train.ppo.mirror import Mirror
 from mwi.train.ppo.run import returns
 from mwi.train.shelf import AGENTS
 
-SOLVED = 475
+SOLVED = {"CartPole-v1": 475, "MountainCarContinuous-v0": 90}  # gymnasium's thresholds
 
 runs = defaultdict(dict)
 for path in map(agent_file.locate, map(Path, sys.argv[1:])):
@@ -27,9 +27,9 @@ for path in map(agent_file.locate, map(Path, sys.argv[1:])):
     runs[card["reservoir"], card["task"]][card["seed"]] = path
 for (name, task), by_seed in runs.items():
     scores = dict.fromkeys(sorted(by_seed), 0.0)
-    for seed in scores if task == "CartPole-v1" else ():
+    for seed in scores if task in SOLVED else ():
         player = Mirror(agent_file.read(by_seed[seed], Policy))
         scores[seed] = float(np.mean(returns(player, task, TUNING_SEED)))
-    seed = max(scores, key=lambda seed: min(scores[seed], SOLVED))
+    seed = max(scores, key=lambda seed: min(scores[seed], SOLVED.get(task, 0)))
     write_bytes(AGENTS / slug(task) / f"{name}.safetensors", by_seed[seed].read_bytes())
     print(f"{name} on {task}: seed {seed}", *[scores] * any(scores.values()))

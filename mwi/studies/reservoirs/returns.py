@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
-from scipy.stats import trim_mean
 
 from mwi import stats
 from mwi.reservoirs import networks
@@ -47,7 +46,9 @@ def iqm(strata: Sequence[np.ndarray], seed: int = 0) -> Float[np.ndarray, "draw 
     """The interquartile mean of all the runs, then of draws that resample each stratum."""
     rng = np.random.default_rng(seed)
     draws = [np.concatenate([[runs], rng.choice(runs, (_RESAMPLES, len(runs)))]) for runs in strata]
-    return trim_mean(np.concatenate(draws, 1), 0.25, axis=1)
+    ordered = np.sort(np.concatenate(draws, 1), 1)
+    quarter = ordered.shape[1] // 4
+    return ordered[:, quarter : ordered.shape[1] - quarter].mean(1)
 
 
 def summary(draws: Float[np.ndarray, " draw"], *, known: bool = True) -> dict[str, float]:
