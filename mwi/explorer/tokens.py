@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, suppress
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs
+from mwi.explorer.forward import Forward
 from mwi.explorer.view import Control, Panel, View, call, chart, inside, rounded
-from mwi.hooks import capture, edits, sites
-from mwi.hooks.adapters import hooked
+from mwi.hooks import edits, sites
 from mwi.hooks.probe_training import train_probe
 from mwi.hooks.probes import Probe, load_probe
 from mwi.hooks.sites import Hookable, Point
@@ -62,6 +61,7 @@ class Tokens(View):
         self._given_direction = None if direction is None else edits.finite(direction, "direction")
         self._patterns, self._heads = (self._points(site) for site in ("pattern", "z"))
         self.settings = {"game": 0, "head_layer": 0, "head": 0, "scale": 1.0, "steer": 0.0}
+        self._forward = Forward(model)
         self.line: list[int] = []
         self._open(0)
 
@@ -185,29 +185,13 @@ class Tokens(View):
             named = "direction=direction" + f"[{layer}, {head}]" * each
             yield Edit(block, call("mwi.steer", "model", named, **options))
 
-    @torch.no_grad()
     def _run(self, *probes: Probe) -> Run:
-        """One forward pass, which reads all that the panels need."""
-        read = {probe.site: sites.resolve(self.model, probe.site) for probe in probes}
-        pattern = self._patterns[self.settings["head_layer"] :][:1]
-        seen: dict[Point, Tensor] = {}
-        points = [*pattern, *(point for points in read.values() for point in points)]
-        with ExitStack() as stack:
-            stack.enter_context(inputs.without_dropout(self.model))
-            for edit in list(self._edits()):  # a direction is found before any edit is in force
-                stack.enter_context(edit.block)
-            stack.enter_context(
-                hooked(self.model, {p: partial(seen.__setitem__, p) for p in points})
-            )
-            logits = self.model(torch.tensor([self.prefix], device=inputs.device(self.model)))
-        acts = {
-            site: torch.stack([seen[p] for p in read[site]]).flatten(3).cpu().float()
-            for site in read
-        }
-        for site, found in acts.items():
-            capture.require_finite(found, site)
-        attention = (seen[p][0, -1, self.settings["head"]].cpu().float().numpy() for p in pattern)
-        return Run(logits[0, -1].float().softmax(-1).cpu().numpy(), next(attention, None), acts)
+        blocks = [edit.block for edit in self._edits()]
+        sites_read, settings = {probe.site for probe in probes}, self.settings
+        pattern = self._patterns[settings["head_layer"] :][:1]
+        logits, acts, patterns = self._forward(self.prefix, blocks, sites_read, pattern)
+        attention = patterns[0][0, -1, settings["head"]].cpu().float().numpy() if patterns else None
+        return Run(logits.float().softmax(-1).cpu().numpy(), attention, acts)
 
     def _probe(self, label: str, variant: str | None = None) -> tuple[Probe, str]:
         """The one kept with the model, or else one fitted now; and the code that gives it."""

@@ -11,6 +11,18 @@ function make(tag, attributes = {}, ...children) {
   return element;
 }
 
+// Changes only what differs: to lay out and paint whole boards takes longer than the model does.
+function update(parent, wanted) {
+  wanted.forEach((fresh, i) => {
+    const old = parent.childNodes[i];
+    if (!old) parent.append(fresh);
+    else if (old.isEqualNode(fresh)) return;
+    else if (old.cloneNode().isEqualNode(fresh.cloneNode())) update(old, [...fresh.childNodes]);
+    else old.replaceWith(fresh);
+  });
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+}
+
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 
 // One square's marks, in a box of side 1 around the origin.
@@ -123,6 +135,7 @@ function render({ model, el }) {
   // One request at a time. Of a slider's values that pile up meanwhile, only the last is sent.
   const queue = [];
   let waiting = false;
+  let timer;
   function send(message) {
     const key = (m) => m?.set && Object.keys(m.set)[0];
     if (key(message) && key(message) === key(queue.at(-1))) queue.pop();
@@ -135,6 +148,9 @@ function render({ model, el }) {
       model.send(queue.shift());
     }
     root.classList.toggle("waiting", waiting);
+    clearTimeout(timer);
+    if (waiting) timer = setTimeout(() => root.classList.add("slow"), 600);
+    else root.classList.remove("slow");
   }
 
   let scene;
@@ -169,11 +185,11 @@ function render({ model, el }) {
       else Object.assign(input, { min: control.low, max: control.high, value: (shown.value = control.value) });
     });
     const of = (kind) => scene.panels.filter((panel) => panel.kind === kind);
-    drawn.replaceChildren(
+    update(drawn, [
       ...(of("board").length ? [make("div", { class: "boards" }, ...of("board").map(drawBoard)), drawKey(of("board"))] : []),
       ...of("text").map((panel) => make("p", {}, panel.text)),
       ...of("tokens").map(drawTokens),
-    );
+    ]);
     [status.textContent, code.textContent, root.dataset.serial] = [scene.error, scene.code, scene.serial];
     waiting = false;
     next();

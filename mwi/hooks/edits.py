@@ -47,6 +47,8 @@ def changed(
 def position_mask(pos: Positions, n_games: int, n_pos: int) -> Bool[Tensor, "#game pos"]:
     """Positions or a mask of them: one row for all games, or a row for each."""
     every = torch.arange(n_pos)
+    if isinstance(pos, Tensor) and pos.shape == (1, 1) and pos.dtype == torch.long and pos == -1:
+        return (every == n_pos - 1)[None]  # the usual case, for which the checks below are slow
     index = every[pos or slice(None)] if pos is None or isinstance(pos, slice) else as_tensor(pos)
     index = torch.atleast_2d(index.cpu())
     require_one_each(len(index), n_games, "positions")

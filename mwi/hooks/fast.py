@@ -162,16 +162,22 @@ class FastForward:
     def _embed(self, tokens: Int[Tensor, "game pos"]) -> Stream:
         return self._model.embed(tokens) + self._model.pos_embed(tokens)
 
-    def states(self, tokens: Int[Tensor, "game pos"], *, pattern: bool = False) -> Iterator[State]:
+    def states(
+        self, tokens: Int[Tensor, "game pos"], *, pattern: bool = False, edited: bool = False
+    ) -> Iterator[State]:
+        """If `edited`, the hooks on `z` and `resid_post` are run, and no others."""
         x = self._embed(tokens)
-        for block in self._blocks:
+        for block, hooks in zip(self._blocks, self._model.blocks, strict=True):
             q, k, v = block.qkv(x)
             z = block.attend(q, k, v)
+            z = hooks.attn.hook_z(z) if edited else z
             state = {"resid_pre": x, "q": q, "k": k, "v": v, "z": z, "attn_out": block.write(z)}
             state["resid_mid"] = x + state["attn_out"]
             if pattern:
                 state["pattern"] = block.pattern(q, k)
             state |= block.think(state["resid_mid"])
+            if edited:
+                state["resid_post"] = hooks.hook_resid_post(state["resid_post"])
             yield state
             x = state["resid_post"]
 

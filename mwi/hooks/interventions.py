@@ -66,7 +66,7 @@ def towards(
     if probe.margin is not None:
         wanted = wanted * probe.margin[:, None, None]
 
-    rows = probe._rows()[:, features].mT
+    rows = probe._rows(features).mT
     goal = wanted - probe.bias.reshape(-1, *probe._seen.shape)[:, features].double()
     centring = probe._centring()[features]
     goal = einsum(goal, centring, "layer game c, game c k -> layer game k")[:, :, None]

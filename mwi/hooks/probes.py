@@ -133,11 +133,13 @@ class Probe:
             return seen.diag_embed()
         return seen.diag_embed() - seen[:, :, None] * seen[:, None] / seen.sum(1)[:, None, None]
 
-    def _rows(self) -> Float[Tensor, "layer feature class d"]:
+    def _rows(
+        self, features: Tensor | slice = slice(None)
+    ) -> Float[Tensor, "layer feature class d"]:
         if self.hidden_weight is not None:
             raise ValueError("an MLP probe has no directions; use a linear or a logistic one")
-        weight = self.weight.reshape(*self.weight.shape[:2], *self._seen.shape).double()
-        return torch.einsum("ldfc,fck->lfkd", weight, self._centring())
+        weight = self.weight.reshape(*self.weight.shape[:2], *self._seen.shape)[:, :, features]
+        return torch.einsum("ldfc,fck->lfkd", weight.double(), self._centring()[features])
 
     def _choose(
         self, feature: Choice | None, to: Choice | None

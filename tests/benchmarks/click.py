@@ -42,8 +42,10 @@ if __name__ == "__main__":
     cells = [SETUP, *map(SHOW.format, MODELS)]
     with tempfile.TemporaryDirectory() as folder, lab.notebook(Path(folder), cells) as page:
         page.wait_for_selector(".js-plotly-plot")
+        page.set_viewport_size({"width": 1400, "height": 900})
         for index, name in enumerate(MODELS):
             explorer = page.locator(".mwi-explorer").nth(index)
+            explorer.scroll_into_view_if_needed()
             for action, selector in TARGETS.items():
                 clicks, passes = [], []
                 for _ in range(ROUNDS):
@@ -54,5 +56,6 @@ if __name__ == "__main__":
                     passes.append(json.loads(page.evaluate(RUN, TIME.format(index))))
                 click, one = statistics.median(clicks), statistics.median(passes)
                 print(
-                    f"{name}, {action}: {click:.0f} ms; a pass {one:.0f}; {click / one:.1f} times"
+                    f"{name}, {action}: {click:.0f} ms; a pass {one:.0f}; {click / one:.1f} times",
+                    flush=True,
                 )

@@ -173,3 +173,18 @@ def test_a_bad_setting_is_named_and_undone(options, message, model, games):
     with pytest.raises(ValueError, match=message):
         explorer.set(game=1, **options)
     assert explorer.code == before
+
+
+def test_the_view_follows_the_users_own_hooks_and_new_weights(games):
+    model = mwi.load("classic-6x6")
+    explorer, tokens = mwi.explore(model, games, move=8), games.tensor()[:1, :8]
+
+    def agrees():
+        probs = model(tokens)[0, -1].softmax(-1)[1:].detach()
+        return np.allclose(shown(explorer.set())["predicted"]["probs"], probs, atol=2e-5)
+
+    with mwi.steer(model, site="mlp_out", layer=2, mode="scale", strength=0):
+        assert agrees()
+    with torch.no_grad():
+        model.blocks[1].attn.W_V.zero_()
+    assert agrees()
