@@ -7,11 +7,12 @@ from pathlib import Path
 
 from tests import lab
 
-MODELS, ROUNDS = ("classic", "classic+nomidflip-6x6"), 11
-SETUP = """import json, timeit, torch, mwi
+MODELS, ROUNDS = ("classic", "classic+nomidflip-6x6"), 9
+SETUP = """import json, time, timeit, torch, mwi
 torch.set_num_threads(1)  # the other core is the browser's
 @torch.no_grad()
 def forward(model, tokens):
+    time.sleep(0.2)  # while JupyterLab redraws itself as busy, a pass is much slower
     times = timeit.repeat(lambda: model(torch.tensor([tokens])), number=1, repeat=5)
     return 1000 * sorted(times)[2]
 explorers = []"""
@@ -33,6 +34,11 @@ RUN = """async (code) => {
     await future.done;
     return text;
 }"""
+NOTHING = f"""async () => {{
+    const start = performance.now();
+    await ({RUN})("");
+    return performance.now() - start;
+}}"""
 TARGETS = {
     "play a move": "[data-panel=predicted] :is(g:has(.legal), button)",
     "edit a square": "[data-panel=probed] g:has(.black, .white)",
@@ -47,15 +53,18 @@ if __name__ == "__main__":
             explorer = page.locator(".mwi-explorer").nth(index)
             explorer.scroll_into_view_if_needed()
             for action, selector in TARGETS.items():
-                clicks, passes = [], []
+                clicks, passes, empty = [], [], []
                 for _ in range(ROUNDS):
                     page.wait_for_timeout(300)
                     clicks.append(explorer.locator(selector).first.evaluate(CLICK))
                     assert not explorer.locator(".status").text_content()
                     page.wait_for_timeout(300)
                     passes.append(json.loads(page.evaluate(RUN, TIME.format(index))))
-                click, one = statistics.median(clicks), statistics.median(passes)
+                    page.wait_for_timeout(300)
+                    empty.append(page.evaluate(NOTHING))
+                click, one, floor = map(statistics.median, (clicks, passes, empty))
                 print(
-                    f"{name}, {action}: {click:.0f} ms; a pass {one:.0f}; {click / one:.1f} times",
+                    f"{name}, {action}: {click:.0f} ms, which is {click / one:.1f} passes of "
+                    f"{one:.0f}; an empty request to the kernel takes {floor:.0f}",
                     flush=True,
                 )
