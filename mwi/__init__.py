@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from mwi.hooks.steering import mean_difference as mean_difference
     from mwi.hooks.steering import steer as steer
     from mwi.hooks.wrapping import wrap as wrap
-    from mwi.models.agent import load_agent as load_agent
+    from mwi.models.agent_loader import load_agent as load_agent
     from mwi.models.bridge import load_bridge as load_bridge
     from mwi.models.hooked import load as load
     from mwi.reservoirs.catalogue import reservoir as reservoir
@@ -64,7 +64,7 @@ _MODULES = {
     "intervene": "hooks.interventions",
     "knock_out": "hooks.knockouts",
     "load": "models.hooked",
-    "load_agent": "models.agent",
+    "load_agent": "models.agent_loader",
     "load_bridge": "models.bridge",
     "load_probe": "hooks.probes",
     "load_study": "studies.findings",

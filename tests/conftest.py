@@ -43,3 +43,9 @@ def games():
 def stored(tmp_path):
     """A copy of a very small 6x6 checkpoint and its probe, in version 1 of the formats."""
     return Path(shutil.copytree(ROOT / "tests/fixtures/v1/model", tmp_path / "model"))
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left alone with one at the end."""
+    first = ("test_tutorials.py", "test_browser.py", "test_docs.py", "test_metaothello.py")
+    items.sort(key=lambda item: item.path.name not in first)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
 from types import SimpleNamespace
 
-from torch import Tensor, nn
+from torch import nn
 from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
@@ -15,7 +13,6 @@ from mwi.reservoirs.play import MAX_STEPS
 from mwi.reservoirs.policy import SITES, Policy
 from mwi.reservoirs.rollouts import Playing, Rollouts
 from mwi.reservoirs.tasks import Spaces
-from mwi.train.ppo import agent_file
 
 
 class Agent(Policy, HookedRootModule):
@@ -38,16 +35,3 @@ class Agent(Policy, HookedRootModule):
 
     def _site(self) -> nn.Module:
         return HookPoint()
-
-
-def load_agent(
-    agent: str | os.PathLike[str],
-    task: str | None = None,
-    *,
-    function: Callable[..., Tensor] | None = None,
-) -> Agent:
-    """A shipped agent by its reservoir and task, or a trained one by its folder or file.
-
-    An agent on a Python `function` needs it again, as code is never stored.
-    """
-    return agent_file.read(agent_file.locate(agent, task), Agent, function)

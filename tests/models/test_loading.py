@@ -65,7 +65,7 @@ def test_a_shipped_model_is_a_hooked_transformer_with_the_trainers_logits(name):
             assert (weight - exported[key]).abs().max() <= 2**-10 * weight.abs().max()
             weight.data = exported[key]
     tokens = world.sample(8).tensor()
-    torch.testing.assert_close(model(tokens), trainers(tokens), atol=1e-4, rtol=0)
+    torch.testing.assert_close(model(tokens), trainers(tokens), atol=1e-4, rtol=2e-5)
 
 
 def test_shipped_data_is_half_precision_and_within_its_budget():

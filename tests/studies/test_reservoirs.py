@@ -27,9 +27,9 @@ def test_the_shipped_grid_is_whole_and_its_report_trains_nothing(tmp_path, monke
     assert [path.name for path in tmp_path.iterdir()] == ["reservoirs.html"]
 
 
-def test_a_grid_trains_on_ray_and_is_not_repeated(tmp_path):
+def test_a_grid_trains_and_is_not_repeated(tmp_path):
     grid = {"tasks": ["CartPole-v1"], "seeds": 1, "steps": 1, "keep": tmp_path}
-    first = mwi.study("reservoirs", reservoirs=["tyson1999", "identity-2"], address="local", **grid)
+    first = mwi.study("reservoirs", reservoirs=["tyson1999", "identity-2"], **grid)
     files = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*")}
     again = mwi.study("reservoirs", reservoirs=["tyson1999", "identity-2"], **grid)
     assert len(files) == 4
@@ -85,7 +85,9 @@ def test_a_planted_effect_is_found_and_noise_is_not(shipped):
     for size in (0, 5):
         table["final"] = rng.normal(size=len(table)) + size * tags.str.contains("circadian")
         found = next(properties.panels(table)).df
-        assert found.query("q < 0.05")["property"].tolist() == ["circadian"] * bool(size)
+        # Every circadian network has negative feedback too, so that may be found beside it.
+        strongest = found.query("q < 0.05").nsmallest(1, "p")
+        assert strongest["property"].tolist() == ["circadian"] * bool(size)
 
 
 @pytest.mark.parametrize(
