@@ -49,3 +49,8 @@ def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
     first = ("test_tutorials.py", "test_browser.py", "test_docs.py", "test_metaothello.py")
     items.sort(key=lambda item: item.path.name not in first)
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Bytes may hold a timestamp, and workers that collect different ids refuse to run."""
+    return argname if isinstance(val, bytes) else None

@@ -206,7 +206,7 @@ BAD = [
 ]
 
 
-@pytest.mark.parametrize(("name", "content", "message"), BAD)
+@pytest.mark.parametrize(("name", "content", "message"), BAD, ids=[case[2] for case in BAD])
 def test_a_bad_game_is_named_or_skipped_and_counted(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=f"{name}, {message}") as caught:
         read(tmp_path, name, content)
@@ -215,24 +215,23 @@ def test_a_bad_game_is_named_or_skipped_and_counted(tmp_path, name, content, mes
     assert games.skipped == (str(caught.value),)
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("g.txt", "", "holds no games"),
-        ("g.txt", "Just a title\n", "holds no games"),
-        ("g.txt", "a1a2\n", "no valid game"),
-        ("g.txt", PLAIN.split()[0] + " pass" * 300, "at most 256 moves"),
-        ("g.xlsx", b"PK\3\4\0\0", "not text"),
-        ("g.wtb", wthor(WRITTEN)[:-9], "counts 3 games"),
-        ("g.wtb", wthor(WRITTEN, count=2**31), "counts 2147483648 games"),
-        ("g.npy", saved(np.save, np.array([{}], dtype=object)), "array of numbers"),
-        ("g.npy", saved(np.save, np.zeros((2, 2, 2))), r"shape \(2, 2, 2\)"),
-        ("g.json", "[[38,\n44", "line 2"),
-        ("g.txt.gz", gzip.compress(b" " * 2**25 + b"f5", 1), "more than 32 MiB"),
-        ("g.txt", "f5\n" * 1_000_001, "more than 1,000,000 lines"),
-    ],
-    ids=lambda value: str(value)[:20],
-)
+BAD_FILES = {
+    "empty": ("g.txt", "", "holds no games"),
+    "prose": ("g.txt", "Just a title\n", "holds no games"),
+    "no valid game": ("g.txt", "a1a2\n", "no valid game"),
+    "too long": ("g.txt", PLAIN.split()[0] + " pass" * 300, "at most 256 moves"),
+    "spreadsheet": ("g.xlsx", b"PK\3\4\0\0", "not text"),
+    "cut wtb": ("g.wtb", wthor(WRITTEN)[:-9], "counts 3 games"),
+    "overcounted wtb": ("g.wtb", wthor(WRITTEN, count=2**31), "counts 2147483648 games"),
+    "objects": ("g.npy", saved(np.save, np.array([{}], dtype=object)), "array of numbers"),
+    "three axes": ("g.npy", saved(np.save, np.zeros((2, 2, 2))), r"shape \(2, 2, 2\)"),
+    "cut json": ("g.json", "[[38,\n44", "line 2"),
+    "gzip bomb": ("g.txt.gz", gzip.compress(b" " * 2**25 + b"f5", 1), "more than 32 MiB"),
+    "too many lines": ("g.txt", "f5\n" * 1_000_001, "more than 1,000,000 lines"),
+}
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BAD_FILES.values(), ids=BAD_FILES)
 def test_a_bad_file_is_refused_even_when_skipping(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=message) as caught:
         read(tmp_path, name, content, skip_invalid=True)
