@@ -29,15 +29,15 @@ tutorials: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(PIP) nnsight stable-baselines3
-	$(BIN)/python -m tests.benchmarks.patching
-	$(BIN)/python -m tests.benchmarks.probing
-	$(BIN)/python -m tests.benchmarks.memory
-	$(BIN)/python -m tests.benchmarks.sampling
-	$(BIN)/python -m tests.benchmarks.poker
-	$(BIN)/python -m tests.benchmarks.training_step
-	$(BIN)/python -m tests.benchmarks.time_to_alpha
-	$(BIN)/python -m tests.benchmarks.ppo
-	$(BIN)/python -m tests.benchmarks.click
+	$(BIN)/python -m benchmarks.patching
+	$(BIN)/python -m benchmarks.probing
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.sampling
+	$(BIN)/python -m benchmarks.poker
+	$(BIN)/python -m benchmarks.training_step
+	$(BIN)/python -m benchmarks.time_to_alpha
+	$(BIN)/python -m benchmarks.ppo
+	$(BIN)/python -m benchmarks.click
 
 # On Linux, PyPI's torch brings gigabytes of CUDA. With no NVIDIA GPU, take the CPU build: from
 # pip's configured sources if they have the tested one, and otherwise from PyTorch's own index.

@@ -7,7 +7,7 @@ import sys
 import torch
 
 import mwi
-from tests.benchmarks.probing import cached
+from benchmarks.probing import cached
 
 
 def peak(method, n_games):

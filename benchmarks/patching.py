@@ -14,7 +14,7 @@ import torch
 from transformer_lens import patching
 
 import mwi
-from mwi.hooks import fast
+from mwi.hooks.core import fast
 
 
 def metric(logits):

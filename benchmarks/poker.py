@@ -6,7 +6,7 @@ import time
 from pokerkit import Automation, NoLimitTexasHoldem
 
 import mwi
-from mwi.worlds.poker.writing import fields
+from mwi.worlds.poker.io.writing import fields
 
 WORLD = mwi.world("holdem")
 

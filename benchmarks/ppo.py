@@ -11,9 +11,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 from threadpoolctl import threadpool_limits
 
 import mwi
-from mwi.reservoirs.classic import Classic
 from mwi.reservoirs.policy import Policy
-from mwi.reservoirs.tasks import Envs
+from mwi.reservoirs.tasks.classic import Classic
+from mwi.reservoirs.tasks.envs import Envs
 from mwi.train.ppo.algorithm import PPO, Settings
 from mwi.train.ppo.run import returns
 

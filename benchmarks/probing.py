@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import mwi
+from benchmarks.patching import untied
 from mwi.worlds.base import FIT_SEED, TEST_SEED
-from tests.benchmarks.patching import untied
 
 EPOCHS, ROWS, RATE = 4, 1024, 3e-3
 

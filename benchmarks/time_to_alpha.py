@@ -11,8 +11,8 @@ from dataclasses import replace
 import torch
 
 import mwi
-from mwi.train.recipe import PRESETS
-from mwi.train.trainer import Trainer
+from mwi.train.gpt.recipe import PRESETS
+from mwi.train.gpt.trainer import Trainer
 from mwi.worlds.base import TEST_SEED, TUNE_SEED
 
 OURS = replace(PRESETS["laptop"], d_model=128, d_mlp=256)

@@ -9,10 +9,9 @@ from unittest import mock
 import torch
 
 import mwi
-from mwi.train import fused
-from mwi.train.batches import draw
-from mwi.train.recipe import PRESETS
-from mwi.train.trainer import Trainer
+from mwi.train.gpt.batches import draw
+from mwi.train.gpt.recipe import PRESETS
+from mwi.train.gpt.trainer import Trainer
 
 
 def timed(method, spent, part):
@@ -29,7 +28,7 @@ def one_step(trainer, compiled):
     spent, steps = defaultdict(float), trainer.steps()
     gradients = timed(trainer._loss_and_gradients, spent, "forward and backward")
     with (
-        mock.patch("mwi.train.trainer.draw", timed(draw, spent, "games and targets")),
+        mock.patch("mwi.train.gpt.trainer.draw", timed(draw, spent, "games and targets")),
         mock.patch.object(trainer, "_loss_and_gradients", gradients),
         mock.patch.object(fused, "supports", return_value=compiled),
     ):

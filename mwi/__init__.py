@@ -10,36 +10,36 @@ if TYPE_CHECKING:
     from mwi.dialogue.turns import talk as talk
     from mwi.evaluation import evaluate as evaluate
     from mwi.explorer.widget import explore as explore
-    from mwi.hooks.alignment import align as align
-    from mwi.hooks.alignment import procrustes as procrustes
-    from mwi.hooks.alignment import rotate as rotate
-    from mwi.hooks.checks import check_sites as check_sites
-    from mwi.hooks.dictionaries import score_dictionary as score_dictionary
-    from mwi.hooks.interventions import intervene as intervene
-    from mwi.hooks.knockouts import knock_out as knock_out
-    from mwi.hooks.patching import ablate as ablate
-    from mwi.hooks.patching import patch as patch
-    from mwi.hooks.paths import path_patch as path_patch
-    from mwi.hooks.probe_training import evaluate_probe as evaluate_probe
-    from mwi.hooks.probe_training import train_probe as train_probe
-    from mwi.hooks.probes import load_probe as load_probe
-    from mwi.hooks.responses import cross_probe as cross_probe
-    from mwi.hooks.responses import dose_response as dose_response
-    from mwi.hooks.similarity import cka as cka
-    from mwi.hooks.similarity import principal_angles as principal_angles
-    from mwi.hooks.steering import mean_difference as mean_difference
-    from mwi.hooks.steering import steer as steer
-    from mwi.hooks.wrapping import wrap as wrap
+    from mwi.hooks.circuits.patching import ablate as ablate
+    from mwi.hooks.circuits.patching import patch as patch
+    from mwi.hooks.circuits.paths import path_patch as path_patch
+    from mwi.hooks.core.checks import check_sites as check_sites
+    from mwi.hooks.core.wrapping import wrap as wrap
+    from mwi.hooks.features.dictionaries import score_dictionary as score_dictionary
+    from mwi.hooks.geometry.alignment import align as align
+    from mwi.hooks.geometry.alignment import procrustes as procrustes
+    from mwi.hooks.geometry.alignment import rotate as rotate
+    from mwi.hooks.geometry.similarity import cka as cka
+    from mwi.hooks.geometry.similarity import principal_angles as principal_angles
+    from mwi.hooks.probes.probe import load_probe as load_probe
+    from mwi.hooks.probes.training import evaluate_probe as evaluate_probe
+    from mwi.hooks.probes.training import train_probe as train_probe
+    from mwi.hooks.steering.directions import mean_difference as mean_difference
+    from mwi.hooks.steering.directions import steer as steer
+    from mwi.hooks.steering.interventions import intervene as intervene
+    from mwi.hooks.steering.knockouts import knock_out as knock_out
+    from mwi.hooks.steering.responses import cross_probe as cross_probe
+    from mwi.hooks.steering.responses import dose_response as dose_response
     from mwi.models.agent_loader import load_agent as load_agent
     from mwi.models.bridge import load_bridge as load_bridge
     from mwi.models.hooked import load as load
     from mwi.reservoirs.catalogue import reservoir as reservoir
-    from mwi.studies.board_edits import score_edits as score_edits
+    from mwi.scoring.board_edits import score_edits as score_edits
     from mwi.studies.catalogue import study as study
     from mwi.studies.findings import load_study as load_study
     from mwi.studies.grid import run_grid as run_grid
+    from mwi.train.gpt.run import train_model as train_model
     from mwi.train.ppo.run import train_agent as train_agent
-    from mwi.train.run import train_model as train_model
     from mwi.worlds.base import Episodes as Episodes
     from mwi.worlds.base import Target as Target
     from mwi.worlds.base import World as World
@@ -52,41 +52,41 @@ _MODULES = {
     "Episodes": "worlds.base",
     "Target": "worlds.base",
     "World": "worlds.base",
-    "ablate": "hooks.patching",
-    "align": "hooks.alignment",
-    "check_sites": "hooks.checks",
-    "cka": "hooks.similarity",
-    "cross_probe": "hooks.responses",
-    "dose_response": "hooks.responses",
+    "ablate": "hooks.circuits.patching",
+    "align": "hooks.geometry.alignment",
+    "check_sites": "hooks.core.checks",
+    "cka": "hooks.geometry.similarity",
+    "cross_probe": "hooks.steering.responses",
+    "dose_response": "hooks.steering.responses",
     "evaluate": "evaluation",
-    "evaluate_probe": "hooks.probe_training",
+    "evaluate_probe": "hooks.probes.training",
     "explore": "explorer.widget",
-    "intervene": "hooks.interventions",
-    "knock_out": "hooks.knockouts",
+    "intervene": "hooks.steering.interventions",
+    "knock_out": "hooks.steering.knockouts",
     "load": "models.hooked",
     "load_agent": "models.agent_loader",
     "load_bridge": "models.bridge",
-    "load_probe": "hooks.probes",
+    "load_probe": "hooks.probes.probe",
     "load_study": "studies.findings",
-    "mean_difference": "hooks.steering",
+    "mean_difference": "hooks.steering.directions",
     "mixture": "worlds.registry",
-    "patch": "hooks.patching",
-    "path_patch": "hooks.paths",
-    "principal_angles": "hooks.similarity",
-    "procrustes": "hooks.alignment",
+    "patch": "hooks.circuits.patching",
+    "path_patch": "hooks.circuits.paths",
+    "principal_angles": "hooks.geometry.similarity",
+    "procrustes": "hooks.geometry.alignment",
     "reservoir": "reservoirs.catalogue",
-    "rotate": "hooks.alignment",
+    "rotate": "hooks.geometry.alignment",
     "run_grid": "studies.grid",
-    "score_dictionary": "hooks.dictionaries",
-    "score_edits": "studies.board_edits",
-    "steer": "hooks.steering",
+    "score_dictionary": "hooks.features.dictionaries",
+    "score_edits": "scoring.board_edits",
+    "steer": "hooks.steering.directions",
     "study": "studies.catalogue",
     "talk": "dialogue.turns",
     "train_agent": "train.ppo.run",
-    "train_model": "train.run",
-    "train_probe": "hooks.probe_training",
+    "train_model": "train.gpt.run",
+    "train_probe": "hooks.probes.training",
     "world": "worlds.registry",
-    "wrap": "hooks.wrapping",
+    "wrap": "hooks.core.wrapping",
 }
 __all__ = list(_MODULES)
 

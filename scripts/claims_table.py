@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 import mwi
-from mwi.studies.metaothello.claims import verdicts
-from mwi.train.shelf import DATA
+from mwi.models.catalogue import DATA
+from mwi.studies.othello.claims import verdicts
 
 PAGE = Path(__file__).parents[1] / "docs" / "claims.md"
 HEADER = (

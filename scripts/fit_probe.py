@@ -2,19 +2,19 @@
 
 import sys
 
-from mwi.hooks.probe_training import train_probe
-from mwi.hooks.probes import probe_path
-from mwi.studies.metaothello.subject import Subject
-from mwi.studies.report import PROBE_GAMES, fit_board_probe
+from mwi.hooks.probes.probe import probe_path
+from mwi.hooks.probes.training import train_probe
+from mwi.studies.othello.context import StudyContext
+from mwi.studies.othello.report import PROBE_GAMES, fit_board_probe
 from mwi.worlds.base import FIT_SEED
 
 (name,) = sys.argv[1:]
-subject = Subject.load(name, PROBE_GAMES, None)
-fit_board_probe(subject.model, subject.world).save(probe_path(name, "board"), half=True)
-for variant in subject.world.variants if len(subject.world.variants) > 1 else ():
-    probe = subject.fit_board_probe(variant, PROBE_GAMES)
+context = StudyContext.load(name, PROBE_GAMES, None)
+fit_board_probe(context.model, context.world).save(probe_path(name, "board"), half=True)
+for variant in context.world.variants if len(context.world.variants) > 1 else ():
+    probe = context.fit_board_probe(variant, PROBE_GAMES)
     probe.save(probe_path(name, "board", variant), half=True)
-if len(subject.world.variants) > 1:
-    games = subject.games(FIT_SEED)
-    probe = train_probe(subject.model, games, "posterior", l2=len(games))
+if len(context.world.variants) > 1:
+    games = context.games(FIT_SEED)
+    probe = train_probe(context.model, games, "posterior", l2=len(games))
     probe.save(probe_path(name, "posterior"))

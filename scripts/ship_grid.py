@@ -2,7 +2,7 @@
 
 import sys
 
-from mwi.studies.reservoirs import records, runs
+from mwi.studies.agents import records, runs
 
 folder, address, *_ = *sys.argv[1:], None
 records.write(runs.SHIPPED, runs.grid(keep=folder, address=address))

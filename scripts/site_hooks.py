@@ -13,9 +13,9 @@ RESULTS = {
     "models.agent.Agent": "play act value",
     "explorer.widget.Explorer": "code set plot",
     "dialogue.turns.Turn": "df frame agrees",
-    "hooks.probes.Probe": "predict probabilities score direction rotated save",
-    "hooks.effects.Effects": "values df before source error plot",
-    "hooks.alignment.Alignment": "rotation cka df plot",
+    "hooks.probes.probe.Probe": "predict probabilities score direction rotated save",
+    "hooks.circuits.effects.Effects": "values df before source error plot",
+    "hooks.geometry.alignment.Alignment": "rotation cka df plot",
     "studies.findings.Study": "tables df settings plot save",
 }
 

@@ -12,12 +12,12 @@ import numpy as np
 
 from mwi.dialogue.cards import CARDS
 from mwi.dialogue.states import Bank
-from mwi.reservoirs.classic import copies
-from mwi.reservoirs.play import TUNING_SEED, Player, play, random_player
+from mwi.models import agent_file
 from mwi.reservoirs.policy import Policy
-from mwi.reservoirs.tasks import Observations, make
-from mwi.train.ppo import agent_file
-from mwi.train.ppo.mirror import Mirror
+from mwi.reservoirs.tasks.classic import make_envs
+from mwi.reservoirs.tasks.envs import Observations, make
+from mwi.reservoirs.tasks.play import TUNING_SEED, Player, play, random_player
+from mwi.train.ppo.numba_policy.policy import NumbaPolicy
 from mwi.train.ppo.run import returns
 
 EPISODES, STEPS, RANDOM_SHARE = 8, 500, 0.3
@@ -47,7 +47,7 @@ def pendulum(seen: Observations) -> np.ndarray:
 
 
 def record(task: str, player: Player, name: str) -> None:
-    card, envs, rng = CARDS[task], copies(task, EPISODES), np.random.default_rng(0)
+    card, envs, rng = CARDS[task], make_envs(task, EPISODES), np.random.default_rng(0)
     random = random_player(envs.spaces, 0)
 
     def wandering(seen: Observations) -> np.ndarray:
@@ -82,5 +82,5 @@ for task, controller in SCRIPTED.items():
     print(f"  its return is {np.mean(returns(controller, task)):.0f}")
 for folder in sys.argv[1:]:
     policy = agent_file.read(agent_file.locate(Path(folder)), Policy)
-    record(policy.card["task"], Mirror(policy), f"the {policy.card['reservoir']} control")
+    record(policy.card["task"], NumbaPolicy(policy), f"the {policy.card['reservoir']} control")
     print(f"  its return is {np.mean(policy.card['returns']):.0f}")

@@ -4,7 +4,7 @@ import numpy as np
 
 from mwi.dialogue.cards import CARDS
 from mwi.dialogue.routing import ROUTERS, router
-from mwi.studies.talk import messages
+from mwi.studies.agents.talk import messages
 
 tuning = messages("tune")
 for kind in ROUTERS:

@@ -13,7 +13,7 @@ import pytest
 
 import mwi
 from mwi.cli import main
-from mwi.studies import report as study
+from mwi.studies.othello import report as study
 from tests import oracle
 
 
@@ -156,7 +156,7 @@ def test_a_wheel_reports_from_outside_the_checkout(request, tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=request.config.rootpath, check=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    code = "import mwi.cli as c, mwi.train.shelf as s; print(s.DATA); c.main()"
+    code = "import mwi.cli as c, mwi.models.catalogue as s; print(s.DATA); c.main()"
     command = [sys.executable, "-c", code, "report", "classic", "--sample=5"]
     env = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
     done = subprocess.run(

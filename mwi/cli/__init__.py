@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import mwi
 from mwi.cli.output import say
 from mwi.studies.names import OF_AGENTS, STUDIES, SUITES
-from mwi.train.recipe import PRESETS
+from mwi.train.gpt.recipe import PRESETS
 
 _SAMPLED_GAMES = 500
 

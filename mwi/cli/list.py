@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 
 from mwi.cli.output import Output, describe
+from mwi.models.catalogue import locate, shipped, shipped_agents
+from mwi.models.checkpoint import read_card
 from mwi.reservoirs.networks import PAPER
-from mwi.reservoirs.suite import TASKS
-from mwi.train.checkpoint import read_card
-from mwi.train.shelf import locate, shipped, shipped_agents
+from mwi.reservoirs.tasks.suite import TASKS
 
 
 def run(args: argparse.Namespace) -> Output:

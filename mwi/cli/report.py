@@ -7,9 +7,9 @@ from typing import Any
 
 import mwi
 from mwi.cli.output import Output, check_page, skipped
+from mwi.models.catalogue import locate
+from mwi.models.checkpoint import read_card
 from mwi.store import write_bytes
-from mwi.train.checkpoint import read_card
-from mwi.train.shelf import locate
 
 _MAX_REPORT_GAMES = 50_000
 
@@ -57,8 +57,8 @@ def _poker_report(args: argparse.Namespace, hands: Any, source: str) -> Output:
 
 
 def _othello_report(args: argparse.Namespace, games: mwi.Episodes, source: str) -> Output:
-    from mwi.studies.report import measure
-    from mwi.studies.report_page import render
+    from mwi.studies.othello.report import measure
+    from mwi.studies.othello.report_page import render
 
     report = measure(args.model, games, source, (args.show or 1) - 1)
     write_bytes(args.out, render(report).encode(errors="replace"))

@@ -20,8 +20,9 @@ def run(args: argparse.Namespace) -> Output:
     given = (*_OPTIONS, *_OF_A_GRID)
     options = {key: value for key in given if (value := getattr(args, key)) is not None}
 
-    from mwi.studies import pages, suites
-    from mwi.studies.metaothello.claims import verdicts
+    from mwi.studies import suites
+    from mwi.studies.html import pages
+    from mwi.studies.othello.claims import verdicts
 
     studies, notes = suites.run(args.name, **options)
     claims = verdicts(studies)

@@ -9,7 +9,7 @@ from typing import Any
 
 import mwi
 from mwi.cli.output import Output, describe, skipped
-from mwi.reservoirs.suite import slug
+from mwi.reservoirs.tasks.suite import slug
 
 _OF_A_MODEL = ("world", "preset", "games", "skip_invalid", "init", "rate", "device", "half")
 

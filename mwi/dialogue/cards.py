@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from mwi.reservoirs.tasks import Spaces
+from mwi.reservoirs.tasks.envs import Spaces
 
 
 @dataclass(frozen=True)

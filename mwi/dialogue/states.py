@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from jaxtyping import Float, Float32
 
-from mwi.reservoirs.suite import slug
+from mwi.models.catalogue import DATA
+from mwi.reservoirs.tasks.suite import slug
 from mwi.store import Format
-from mwi.train.shelf import DATA
 
 _FORMAT = Format("mwi-talk-states", version=1, fields={"reference": str})
 _FOLDER = DATA / "talk"

@@ -20,10 +20,10 @@ from mwi.dialogue import frames, routing, states
 from mwi.dialogue.cards import CARDS
 from mwi.dialogue.frames import Frame
 from mwi.dialogue.server import MalformedError, Server
+from mwi.models import agent_file
+from mwi.models.catalogue import shipped_agents
 from mwi.reservoirs.policy import Policy
-from mwi.reservoirs.tasks import as_given
-from mwi.train.ppo import agent_file
-from mwi.train.shelf import shipped_agents
+from mwi.reservoirs.tasks.envs import as_given
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,10 +11,10 @@ import torch
 from mwi import inputs
 from mwi.dialogue.cards import CARDS
 from mwi.explorer.view import Control, Panel, View, call, chart, inside, text
-from mwi.hooks import capture, sites
-from mwi.hooks.knockouts import knock_out
-from mwi.train.ppo import agent_file
-from mwi.train.shelf import shipped_agents
+from mwi.hooks.core import capture, sites
+from mwi.hooks.steering.knockouts import knock_out
+from mwi.models import agent_file
+from mwi.models.catalogue import shipped_agents
 from mwi.viz import theme
 
 _NONE = "none"

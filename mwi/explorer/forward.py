@@ -12,9 +12,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks import capture, fast, sites
-from mwi.hooks.adapters import hooked
-from mwi.hooks.sites import Hookable, Point
+from mwi.hooks.core import capture, fast, sites
+from mwi.hooks.core.adapters import hooked
+from mwi.hooks.core.sites import Hookable, Point
 
 Acts = dict[str, Float[Tensor, "layer 1 pos d"]]
 

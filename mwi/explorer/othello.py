@@ -13,9 +13,9 @@ from mwi import inputs
 from mwi.explorer.positions import Position
 from mwi.explorer.tokens import Edit, Run, Tokens
 from mwi.explorer.view import Control, Panel, call, chart, rounded, text
-from mwi.hooks.interventions import intervene
-from mwi.hooks.probes import Probe
-from mwi.hooks.steering import mean_difference
+from mwi.hooks.probes.probe import Probe
+from mwi.hooks.steering.directions import mean_difference
+from mwi.hooks.steering.interventions import intervene
 from mwi.viz import theme
 from mwi.worlds.base import FIT_SEED, Episodes
 from mwi.worlds.othello.passless import Passless

@@ -16,13 +16,13 @@ from torch import Tensor
 from mwi import inputs
 from mwi.explorer.forward import Forward
 from mwi.explorer.view import Control, Panel, View, call, chart, inside, rounded
-from mwi.hooks import edits, sites
-from mwi.hooks.probe_training import train_probe
-from mwi.hooks.probes import Probe, load_probe
-from mwi.hooks.sites import Hookable, Point
-from mwi.hooks.steering import steer
-from mwi.train.checkpoint import read_card
-from mwi.train.shelf import locate, shipped
+from mwi.hooks.core import edits, sites
+from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.probes.probe import Probe, load_probe
+from mwi.hooks.probes.training import train_probe
+from mwi.hooks.steering.directions import steer
+from mwi.models.catalogue import locate, shipped
+from mwi.models.checkpoint import read_card
 from mwi.viz import theme
 from mwi.worlds.base import FIT_SEED, Episodes
 

@@ -19,9 +19,9 @@ from mwi.explorer.othello import Boards
 from mwi.explorer.poker import Hand
 from mwi.explorer.tokens import Tokens
 from mwi.explorer.view import View
-from mwi.hooks import sites
-from mwi.hooks.probes import Probe
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core import sites
+from mwi.hooks.core.sites import Hookable
+from mwi.hooks.probes.probe import Probe
 from mwi.models.hooked import load
 from mwi.viz import theme
 from mwi.worlds.base import TEST_SEED, Episodes

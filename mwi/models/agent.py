@@ -9,10 +9,10 @@ from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
 from mwi.reservoirs.dynamics import Reservoir
-from mwi.reservoirs.play import MAX_STEPS
 from mwi.reservoirs.policy import SITES, Policy
-from mwi.reservoirs.rollouts import Playing, Rollouts
-from mwi.reservoirs.tasks import Spaces
+from mwi.reservoirs.tasks.envs import Spaces
+from mwi.reservoirs.tasks.play import MAX_STEPS
+from mwi.reservoirs.tasks.rollouts import Playing, Rollouts
 
 
 class Agent(Policy, HookedRootModule):

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from mwi.models.catalogue import AGENTS, shipped_agents
 from mwi.reservoirs.catalogue import restore
 from mwi.reservoirs.policy import Policy
-from mwi.reservoirs.suite import slug
-from mwi.reservoirs.tasks import Spaces
+from mwi.reservoirs.tasks.envs import Spaces
+from mwi.reservoirs.tasks.suite import slug
 from mwi.store import Format
-from mwi.train.shelf import AGENTS, shipped_agents
 
 AGENT_FILE = "agent.safetensors"
 _AGENT = Format("mwi-agent", version=1, fields={"card": dict, "reservoir": dict, "spaces": dict})
@@ -46,17 +46,17 @@ def read_card(path: Path) -> dict[str, Any]:
 
 def locate(agent: str | os.PathLike[str], task: str | None = None) -> Path:
     """An agent's file. A shipped name wins over a folder of that name; write `./name`."""
-    shelf = shipped_agents()
-    if isinstance(agent, str) and agent in shelf:
-        task = shelf[agent][0] if task is None and len(shelf[agent]) == 1 else task
-        if task not in shelf[agent]:
+    agents = shipped_agents()
+    if isinstance(agent, str) and agent in agents:
+        task = agents[agent][0] if task is None and len(agents[agent]) == 1 else task
+        if task not in agents[agent]:
             asked = "name a task" if task is None else f"no agent is shipped for {task!r}"
-            raise ValueError(f"{asked}: {agent} plays {', '.join(shelf[agent])}")
+            raise ValueError(f"{asked}: {agent} plays {', '.join(agents[agent])}")
         return AGENTS / slug(str(task)) / f"{agent}.safetensors"
     path = Path(agent).expanduser()
     if not path.exists():
         raise FileNotFoundError(
-            f"no agent {str(agent)!r}: give the folder of a run, or one of {', '.join(shelf)}"
+            f"no agent {str(agent)!r}: give the folder of a run, or one of {', '.join(agents)}"
         )
     path = path / AGENT_FILE if path.is_dir() else path
     if task is not None and (played := read_card(path)["task"]) != task:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from mwi.train.ppo import agent_file
+from mwi.models import agent_file
 
 if TYPE_CHECKING:
     from mwi.models.agent import Agent

@@ -12,8 +12,8 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from mwi.models import importers
+from mwi.models.config import EPS
 from mwi.store import fingerprint
-from mwi.train.config import EPS
 
 if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge

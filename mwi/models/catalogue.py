@@ -5,32 +5,32 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from mwi.reservoirs.suite import TASKS, slug
-from mwi.train.checkpoint import CARD_FILE, WEIGHTS_FILE
+from mwi.models.checkpoint import CARD_FILE, WEIGHTS_FILE
+from mwi.reservoirs.tasks.suite import TASKS, slug
 
 _PACKAGE = Path(__file__).parents[1]
 DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent / "data"
 """Inside the package when installed, and beside it in a checkout."""
-AGENTS = DATA / "agents"
+MODELS, AGENTS = DATA / "models", DATA / "agents"
 
 
 def shipped() -> list[str]:
-    return sorted(card.parent.name for card in DATA.glob(f"*/{CARD_FILE}"))
+    return sorted(card.parent.name for card in MODELS.glob(f"*/{CARD_FILE}"))
 
 
 def shipped_agents() -> dict[str, list[str]]:
     """The tasks that each reservoir has an agent for."""
-    shelf: dict[str, list[str]] = {}
+    agents: dict[str, list[str]] = {}
     for task in TASKS:
         for path in sorted((AGENTS / slug(task)).glob("*.safetensors")):
-            shelf.setdefault(path.stem, []).append(task)
-    return shelf
+            agents.setdefault(path.stem, []).append(task)
+    return agents
 
 
 def locate(model: str | os.PathLike[str]) -> Path:
     """A checkpoint's folder. A shipped name wins over a folder of that name; write `./name`."""
     if isinstance(model, str) and model in shipped():
-        return DATA / model
+        return MODELS / model
     path = Path(model).expanduser()
     if path.is_dir():
         return path

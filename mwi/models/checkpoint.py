@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mwi.models.config import Config
 from mwi.store import Format, fingerprint
-from mwi.train.config import Config
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,7 +46,7 @@ class Checkpoint:
 def write(
     folder: Path, weights: Mapping[str, Tensor], card: Mapping[str, Any], *, half: bool
 ) -> None:
-    from mwi.train.symmetry import pack
+    from mwi.models.symmetry import pack
 
     stored = {}
     for name, weight in weights.items():
@@ -83,7 +83,7 @@ def read(folder: Path) -> Checkpoint:
 
 
 def _expand(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    from mwi.train.symmetry import unpack
+    from mwi.models.symmetry import unpack
 
     return {
         name.removesuffix(_PACKED): (unpack(weight) if name.endswith(_PACKED) else weight).float()

@@ -9,9 +9,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mwi.train import fused, symmetry
-from mwi.train.config import Config
-from mwi.train.tied import TiedGPT
+from mwi.models import symmetry
+from mwi.models.config import Config
+from mwi.models.tied import TiedGPT
+from mwi.train.gpt.cpu_kernels import blocks
 
 Pass = Callable[[Float[Tensor, "game pos d"], slice, bool], Float[Tensor, "layer game pos d"]]
 """From the stream that enters a range of layers, to the stream after each of them.
@@ -31,7 +32,9 @@ def compiled_pass(model: Any, tokens: Int[Tensor, "game pos"]) -> Pass | None:
         return None
     cfg = Config(**card["config"])
     shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
-    if not (fused.supports(cfg) and shapes == cfg.shapes() and all(map(_is_tied, weights.items()))):
+    if not (
+        blocks.supports(cfg) and shapes == cfg.shapes() and all(map(_is_tied, weights.items()))
+    ):
         return None
     # The embeddings are read from the model, so any table of images will do.
     twin = TiedGPT(cfg, torch.arange(cfg.d_vocab).expand(1, symmetry.ORDER, -1), torch.Generator())
@@ -39,7 +42,7 @@ def compiled_pass(model: Any, tokens: Int[Tensor, "game pos"]) -> Pass | None:
 
     def run(x: Tensor, layers: slice, from_mid: bool) -> Tensor:
         matrices = [matrix[layers] for matrix in twin.matrices()]
-        return fused.streams(symmetry.to_fourier(x), twin.bias[layers], matrices, from_mid)
+        return blocks.streams(symmetry.to_fourier(x), twin.bias[layers], matrices, from_mid)
 
     expected, x = model(tokens[:1]), model.embed(tokens[:1]) + model.pos_embed(tokens[:1])
     error = model.unembed(model.ln_final(run(x, slice(None), False)[-1])) - expected

@@ -13,7 +13,7 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from mwi.train.config import EPS, Config
+from mwi.models.config import EPS, Config
 
 _EMBED = 0.5
 _MATCH = 5.0

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from mwi.models import importers
-from mwi.train.config import EPS, Config
-from mwi.train.plain import PlainGPT
-from mwi.train.tied import TiedGPT
+from mwi.models.config import EPS, Config
+from mwi.models.gpt import PlainGPT
+from mwi.models.tied import TiedGPT
 from mwi.worlds import registry
 
 if TYPE_CHECKING:

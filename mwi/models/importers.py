@@ -14,11 +14,11 @@ from einops import rearrange
 from safetensors.torch import load_file
 from torch import Tensor
 
+from mwi.models import checkpoint
+from mwi.models.catalogue import locate
+from mwi.models.checkpoint import Checkpoint
+from mwi.models.config import Config
 from mwi.store import fingerprint
-from mwi.train import checkpoint
-from mwi.train.checkpoint import Checkpoint
-from mwi.train.config import Config
-from mwi.train.shelf import locate
 from mwi.worlds import registry
 
 _SUFFIXES = (".ckpt", ".pth", ".pt", ".bin", ".safetensors")

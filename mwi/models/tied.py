@@ -11,9 +11,10 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from mwi.train import fused, symmetry
-from mwi.train.config import EPS, Config
-from mwi.train.symmetry import ORDER
+from mwi.models import symmetry
+from mwi.models.config import EPS, Config
+from mwi.models.symmetry import ORDER
+from mwi.train.gpt.cpu_kernels import blocks
 from mwi.worlds.square import QUOTIENT
 
 _N_WAVES = 6
@@ -103,8 +104,8 @@ class TiedGPT(nn.Module):
     def forward(self, tokens: Int[Tensor, "game pos"]) -> Float[Tensor, "game pos vocab"]:
         x = F.embedding(tokens, symmetry.to_fourier(self._per_token(self.embed)))
         x = x + self._per_position()[: tokens.shape[1]]
-        if x.is_cpu and x.dtype == torch.float32 and fused.supports(self.cfg):
-            x = fused.blocks(x, self.bias, [*self.matrices()])
+        if x.is_cpu and x.dtype == torch.float32 and blocks.supports(self.cfg):
+            x = blocks.blocks(x, self.bias, [*self.matrices()])
         else:
             for layer in range(self.cfg.n_layers):
                 x = x + self._attend(_normalise(x), layer)

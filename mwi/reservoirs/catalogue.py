@@ -14,7 +14,7 @@ from torch import Tensor
 from mwi.reservoirs import networks
 from mwi.reservoirs.calibration import around
 from mwi.reservoirs.dynamics import Equations, Function, Network, Reservoir
-from mwi.reservoirs.program import Program
+from mwi.reservoirs.equations.program import Program
 from mwi.reservoirs.scales import Scales
 
 Source: TypeAlias = str | os.PathLike[str] | Callable[..., Tensor]
@@ -62,7 +62,7 @@ def _file(source: str | os.PathLike[str], ignore_events: bool) -> Reservoir:
             f"no reservoir {str(source)!r}: give an SBML file, or one of "
             f"{', '.join(networks.PAPER)}, identity-WIDTH, random-WIDTH or clamp-NAME"
         )
-    from mwi.reservoirs import sbml
+    from mwi.reservoirs.equations import sbml
 
     return sbml.read(path, ignore_events=ignore_events)
 

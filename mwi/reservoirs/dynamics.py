@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from mwi.reservoirs.calibration import calibrate
-from mwi.reservoirs.compiled import Compiled
-from mwi.reservoirs.program import Program
+from mwi.reservoirs.equations.compiled import Compiled
+from mwi.reservoirs.equations.program import Program
 from mwi.reservoirs.scales import Scales
 
 State = Float[Tensor, "*batch species"]

@@ -42,8 +42,8 @@ def built_in(name: str) -> Reservoir | None:
 
 def _system(name: str) -> Equations:
     from mwi.reservoirs.dynamics import Equations
-    from mwi.reservoirs.mathml import Translator, parse
-    from mwi.reservoirs.program import Builder
+    from mwi.reservoirs.equations.mathml import Translator, parse
+    from mwi.reservoirs.equations.program import Builder
     from mwi.reservoirs.scales import Scales
 
     system, clamp_alone = SYSTEMS[name.removeprefix("clamp-")], name not in SYSTEMS

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from mwi.reservoirs.dynamics import Reservoir
-from mwi.reservoirs.tasks import Spaces, as_given
+from mwi.reservoirs.tasks.envs import Spaces, as_given
 
 SITES = ("encoded", "state", "rates", "output")
 """In the order computed. The critic reads `encoded`, and so never sees the system."""

@@ -14,10 +14,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mwi import inputs, stats
-from mwi.hooks.interventions import STRENGTH, run_arms, towards
-from mwi.hooks.probes import Probe
-from mwi.hooks.responses import check_comparable
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core.sites import Hookable
+from mwi.hooks.probes.probe import Probe
+from mwi.hooks.steering.interventions import STRENGTH, run_arms, towards
+from mwi.hooks.steering.responses import check_comparable
 from mwi.worlds.base import Episodes
 from mwi.worlds.othello.variants import CLASSES, EMPTY, MINE, YOURS
 from mwi.worlds.othello.world import Othello

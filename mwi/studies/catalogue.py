@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from mwi.hooks.sites import Hookable, fingerprint
+from mwi.hooks.core.sites import Hookable, fingerprint
 from mwi.studies.findings import Study
-from mwi.studies.metaothello.subject import Subject
 from mwi.studies.names import OF_AGENTS, STUDIES
+from mwi.studies.othello.context import StudyContext
 from mwi.studies.poker import study as poker
 
 GAMES = 300
@@ -55,11 +55,11 @@ def study(
         loaded, settings["world"] = poker.poker_model(source), "holdem"
         panels = poker.panels(loaded, n)
     else:
-        subject = Subject.load(source, n, world)
+        context = StudyContext.load(source, n, world)
         module, function = entry.function.split(".")
-        run = getattr(import_module(f"mwi.studies.metaothello.{module}"), function)
-        loaded, panels = subject.model, run(subject, **options)
-        settings = {"world": subject.world.name, "variants": "+".join(subject.world.variants)}
+        run = getattr(import_module(f"mwi.studies.othello.{module}"), function)
+        loaded, panels = context.model, run(context, **options)
+        settings = {"world": context.world.name, "variants": "+".join(context.world.variants)}
     named = str(source) if isinstance(source, str | os.PathLike) else "a loaded model"
     identity: dict[str, Any] = {"model": named, "fingerprint": fingerprint(loaded)}
     return Study(name, entry.title, {**identity, **settings, "n": n, **options}, panels)
@@ -67,11 +67,11 @@ def study(
 
 def _of_agents(name: str, speaker: Any, grid: dict[str, Any]) -> Study:
     if name == "reservoirs":
-        panels, settings = import_module("mwi.studies.reservoirs.study").panels(**grid)
+        panels, settings = import_module("mwi.studies.agents.study").panels(**grid)
     else:
         speaker = speaker or _SPEAKER
         panels, settings = (
-            import_module("mwi.studies.talk").panels(speaker),
+            import_module("mwi.studies.agents.talk").panels(speaker),
             {"model": str(speaker)},
         )
     return Study(name, OF_AGENTS[name], settings, panels)

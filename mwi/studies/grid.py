@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mwi.models import checkpoint
+from mwi.models.catalogue import locate
 from mwi.store import check_writable
 from mwi.studies import catalogue
 from mwi.studies.findings import Study, load_study
 from mwi.studies.runner import run_jobs
-from mwi.train import checkpoint
-from mwi.train.recipe import PRESETS
-from mwi.train.run import train_model
-from mwi.train.shelf import locate
+from mwi.train.gpt.recipe import PRESETS
+from mwi.train.gpt.run import train_model
 from mwi.worlds import registry
 
 

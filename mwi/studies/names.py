@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 class Entry(NamedTuple):
     function: str
-    """In the package `metaothello`, or for that study in `poker`."""
+    """In the package `othello`, or for that study in `poker`."""
     title: str
     models: tuple[str, ...]
     """The shipped models that it is about. The first is the default."""

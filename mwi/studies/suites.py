@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from mwi.models.catalogue import shipped
 from mwi.studies import catalogue
 from mwi.studies.findings import Study
 from mwi.studies.grid import run_grid
 from mwi.studies.names import STUDIES, SUITES
-from mwi.train.shelf import shipped
 
 _TWO_RULES = "classic+nomidflip-6x6"
 _FOUR_RULES = "classic+nomidflip+delflank+iago-6x6"

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import mwi
-from mwi.hooks import capture, fast, sites
-from mwi.hooks.adapters import hooked
+from mwi.hooks.core import capture, fast, sites
+from mwi.hooks.core.adapters import hooked
 from tests import families
 from tests.families import FAMILIES, GPT2_SITES, D, PlainGPT, hooked_transformer
 

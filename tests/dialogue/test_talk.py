@@ -11,8 +11,8 @@ import mwi
 from mwi.cli import main
 from mwi.dialogue import embedding, frames, routing, states, words
 from mwi.dialogue.cards import CARDS
-from mwi.reservoirs.suite import TASKS
-from mwi.studies.talk import messages
+from mwi.reservoirs.tasks.suite import TASKS
+from mwi.studies.agents.talk import messages
 
 FALLING = "I am about to fall over"
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mwi
+from mwi.models.config import Config
+from mwi.models.gpt import PlainGPT
 from mwi.models.hooked import hooked
-from mwi.train.config import Config
-from mwi.train.plain import PlainGPT
 from tests import oracle
 
 

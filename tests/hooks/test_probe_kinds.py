@@ -11,7 +11,7 @@ from torch import nn
 
 import mwi
 from mwi import stats
-from mwi.hooks import descent
+from mwi.hooks.probes import descent
 from tests.dial import padded
 
 RNG = np.random.default_rng(0)

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import mwi
+from mwi.models import agent_file
+from mwi.models.catalogue import shipped_agents
 from mwi.reservoirs import networks
-from mwi.reservoirs.suite import TASKS
-from mwi.train.ppo import agent_file
-from mwi.train.ppo.mirror import Mirror
-from mwi.train.shelf import shipped_agents
+from mwi.reservoirs.tasks.suite import TASKS
+from mwi.train.ppo.numba_policy.policy import NumbaPolicy
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/v1"
 
@@ -69,7 +69,7 @@ def test_a_knock_out_holds_a_gene_only_inside_the_block(agent, episodes):
 @pytest.mark.parametrize("site", ["state", "rates"])
 def test_the_studys_knock_out_is_the_hooks(site, agent, episodes):
     seen = episodes.observations[0]
-    quick = Mirror(mwi.load_agent("weimann2004", "CartPole-v1")).holding(site, 1, 0.3)
+    quick = NumbaPolicy(mwi.load_agent("weimann2004", "CartPole-v1")).holding(site, 1, 0.3)
     with mwi.knock_out(agent, "y2", site=site, to=0.3):
         np.testing.assert_allclose(quick(seen), agent._outputs(seen), atol=1e-4)
 
@@ -135,7 +135,7 @@ def test_a_damaged_agent_is_refused(tmp_path):
 
 
 def test_version_1_of_the_agents_formats_still_opens(tmp_path):
-    from mwi.studies.reservoirs import records
+    from mwi.studies.agents import records
 
     expected, agent = np.load(FIXTURES / "agent/expected.npz"), mwi.load_agent(FIXTURES / "agent")
     np.testing.assert_allclose(

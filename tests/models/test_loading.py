@@ -9,11 +9,11 @@ from transformer_lens import HookedTransformer
 
 import mwi
 from mwi import store
+from mwi.models import checkpoint
+from mwi.models.catalogue import DATA, MODELS, shipped
 from mwi.models.hooked import untrained
-from mwi.train import checkpoint
-from mwi.train.recipe import Recipe
-from mwi.train.shelf import DATA, shipped
-from mwi.train.trainer import build
+from mwi.train.gpt.recipe import Recipe
+from mwi.train.gpt.trainer import build
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_a_shipped_model_is_a_hooked_transformer_with_the_trainers_logits(name):
 
     world = mwi.world(model.card["world"])
     trainers = build(Recipe(**model.card["recipe"]), world, seed=0)
-    trainers.restore(checkpoint.read(DATA / name).weights)
+    trainers.restore(checkpoint.read(MODELS / name).weights)
     # A sum of two tables, once rounded, is only nearly such a sum.
     if name in OTHELLO and len(trainers.rows) > 1:
         exported = trainers.export()
@@ -71,7 +71,7 @@ def test_a_shipped_model_is_a_hooked_transformer_with_the_trainers_logits(name):
 def test_shipped_data_is_half_precision_and_within_its_budget():
     assert sum(path.stat().st_size for path in DATA.rglob("*")) < 55e6
     for name in shipped():
-        with safe_open(DATA / name / "model.safetensors", "pt") as file:
+        with safe_open(MODELS / name / "model.safetensors", "pt") as file:
             assert {file.get_tensor(key).dtype for key in file.keys()} == {torch.float16}  # noqa: SIM118
 
 

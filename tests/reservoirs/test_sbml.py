@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mwi
-from mwi.reservoirs.compiled import Compiled
+from mwi.reservoirs.equations.compiled import Compiled
 from tests.sbml import Reference, document, write
 
 AMOUNT = {"HasOnlySubstanceUnits": True}

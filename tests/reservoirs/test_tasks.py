@@ -7,9 +7,9 @@ import pytest
 
 import mwi
 from mwi.dialogue.cards import CARDS
-from mwi.reservoirs import tasks
-from mwi.reservoirs.classic import Classic
-from mwi.reservoirs.suite import CLASSIC, TASKS
+from mwi.reservoirs.tasks import envs
+from mwi.reservoirs.tasks.classic import Classic
+from mwi.reservoirs.tasks.suite import CLASSIC, TASKS
 
 
 @pytest.mark.parametrize("task", CLASSIC)
@@ -46,9 +46,9 @@ def test_a_compiled_task_starts_as_gymnasiums_does(task):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_each_shipped_agent_acts_on_what_its_simulator_gives(task):
-    if not all(map(importlib.util.find_spec, tasks._MODULES.get(TASKS[task].extra, ()))):
+    if not all(map(importlib.util.find_spec, envs._MODULES.get(TASKS[task].extra, ()))):
         pytest.skip(f"needs the extra {TASKS[task].extra}")
-    agent, env = mwi.load_agent("weimann2004", task), tasks.make(task)
+    agent, env = mwi.load_agent("weimann2004", task), envs.make(task)
     action = agent.act(env.reset(seed=0)[0])
     assert env.action_space.contains(action)
     assert np.isfinite(env.step(action)[1])
@@ -71,4 +71,4 @@ def test_each_shipped_agent_acts_on_what_its_simulator_gives(task):
 def test_a_missing_simulator_says_what_to_install(task, module, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ModuleNotFoundError, match=rf"pip install .*\[{extra}\]"):
-        tasks.make(task)
+        envs.make(task)

@@ -2,10 +2,10 @@ import shutil
 
 import mwi
 from mwi.cli import main
+from mwi.models.catalogue import DATA
 from mwi.studies import suites
 from mwi.studies.grid import Job
-from mwi.studies.metaothello import claims
-from mwi.train.shelf import DATA
+from mwi.studies.othello import claims
 from scripts import claims_table
 
 

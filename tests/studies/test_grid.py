@@ -22,7 +22,7 @@ def test_what_is_finished_is_not_run_again(stored, tmp_path, monkeypatch):
 
 
 def test_each_preset_goes_on_from_the_one_before(tmp_path, monkeypatch):
-    monkeypatch.setattr("mwi.train.card._TEST_GAMES", 4)
+    monkeypatch.setattr("mwi.train.gpt.card._TEST_GAMES", 4)
     mwi.run_grid([JOB | {"presets": ["tiny", "tiny"], "steps": 2, "studies": []}], tmp_path)
     first, second = (mwi.load(folder).card for folder in sorted(tmp_path.glob("*/stage*")))
     assert (second["init"], second["revision"]) == (first["fingerprint"], 2)

@@ -12,13 +12,13 @@ from sklearn.metrics import roc_auc_score
 
 import mwi
 from mwi.cli import main
-from mwi.hooks import descent
-from mwi.studies.metaothello import claims, conflict, identity, routing
-from mwi.studies.metaothello.subject import Subject, implied_belief
+from mwi.hooks.probes import descent
 from mwi.studies.names import STUDIES
-from mwi.train import card
-from mwi.train.recipe import PRESETS
-from mwi.worlds.othello.shared import forks
+from mwi.studies.othello import claims, conflict, identity, routing
+from mwi.studies.othello.context import StudyContext, implied_belief
+from mwi.train.gpt import card
+from mwi.train.gpt.recipe import PRESETS
+from mwi.worlds.othello.shared import ambiguous_prefixes
 from tests import oracle
 
 WORLD = mwi.world("classic+nomidflip-6x6")
@@ -68,7 +68,7 @@ def test_a_loaded_model_is_studied_as_its_folder_is(small):
 @pytest.mark.parametrize("name", ["classic+nomidflip-6x6", "classic+delflank"])
 def test_forks_are_legal_in_both_variants_and_disputed(name):
     world = mwi.world(name)
-    found = forks(world, 30, range(1, 16), seed=0)
+    found = ambiguous_prefixes(world, 30, range(1, 16), seed=0)
     assert len(np.unique(found.lengths)) > 4
     for tokens, length, legal in zip(found.games.tokens, found.lengths, found.legal, strict=True):
         allowed = []
@@ -83,13 +83,15 @@ def test_forks_are_legal_in_both_variants_and_disputed(name):
 
 
 def test_an_exact_predictor_implies_the_exact_posterior():
-    found = forks(mwi.world("classic:0.9+nomidflip:0.1-6x6"), 50, range(6, 20), seed=1)
+    found = ambiguous_prefixes(mwi.world("classic:0.9+nomidflip:0.1-6x6"), 50, range(6, 20), seed=1)
     logits = torch.from_numpy(found.last(found.games.world.next_token_probs(found.games))).log()
     np.testing.assert_allclose(implied_belief(found, logits), found.posterior()[:, 1])
 
 
 def test_triplets_differ_in_one_move_which_settles_them_or_not(small):
-    classic, other, still_open = routing._triplets(Subject.load(small / "nomidflip", 40, None), 0)
+    classic, other, still_open = routing._triplets(
+        StudyContext.load(small / "nomidflip", 40, None), 0
+    )
     for settled in (classic, other):
         assert (settled.games.tokens != still_open.games.tokens).sum(1).tolist() == [1] * 20
     assert (classic.posterior() == [1, 0]).all()

@@ -105,7 +105,7 @@ def test_the_shipped_model_and_probes_on_fresh_hands(holdem, hands):
 
 
 def test_the_study_finds_what_its_controls_do_not(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("mwi.hooks.descent._FEWEST_STEPS", 60)
+    monkeypatch.setattr("mwi.hooks.probes.descent._FEWEST_STEPS", 60)
     assert main(["study", "poker", "--sample", "12", "--json", "--out", f"{tmp_path}/p.html"]) == 0
     (study,) = json.loads(capsys.readouterr().out)["studies"]
     tables = {panel["key"]: panel["df"] for panel in study["panels"]}

@@ -8,7 +8,7 @@ from scipy import stats
 import mwi
 from mwi.cli import main
 from mwi.reservoirs import networks
-from mwi.studies.reservoirs import agreement, properties, records, returns, runs
+from mwi.studies.agents import agreement, properties, records, returns, runs
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import mwi
-from mwi.train.batches import draw
-from mwi.train.recipe import PRESETS
+from mwi.train.gpt.batches import draw
+from mwi.train.gpt.recipe import PRESETS
 from tests import oracle
 
 WORLD = mwi.world("classic+nomidflip-6x6")

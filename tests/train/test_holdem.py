@@ -7,12 +7,12 @@ import torch
 
 import mwi
 from mwi.cli import main
-from mwi.hooks.controls import untrained
+from mwi.hooks.core.controls import untrained
 from mwi.models.hooked import hooked
-from mwi.train import recorded
-from mwi.train.batches import draw
-from mwi.train.recipe import preset_for
-from mwi.train.trainer import Trainer, build
+from mwi.train.gpt import recorded
+from mwi.train.gpt.batches import draw
+from mwi.train.gpt.recipe import preset_for
+from mwi.train.gpt.trainer import Trainer, build
 
 WORLD = mwi.world("holdem")
 TINY = preset_for("holdem", "tiny")
@@ -20,7 +20,7 @@ TINY = preset_for("holdem", "tiny")
 
 @pytest.fixture(autouse=True)
 def few_test_games(monkeypatch):
-    monkeypatch.setattr("mwi.train.card._TEST_GAMES", 60)
+    monkeypatch.setattr("mwi.train.gpt.card._TEST_GAMES", 60)
 
 
 def test_the_summed_embeddings_load_as_an_equal_hooked_transformer():

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import mwi
+from mwi.models import symmetry
 from mwi.models.hooked import hooked
-from mwi.train import fused, symmetry
-from mwi.train.muon import orthogonalise
-from mwi.train.recipe import PRESETS
-from mwi.train.trainer import build
+from mwi.train.gpt.cpu_kernels import blocks
+from mwi.train.gpt.muon import orthogonalise
+from mwi.train.gpt.recipe import PRESETS
+from mwi.train.gpt.trainer import build
 
 SMALL = replace(PRESETS["tiny"], n_layers=2)
 
@@ -27,7 +28,7 @@ def scrambled(world, recipe=SMALL):
 def test_compiled_blocks_equal_torch_in_double_precision(d_model, n_pos):
     world = mwi.world("classic")
     model = scrambled(world, replace(SMALL, d_model=d_model))
-    assert fused.supports(model.cfg)
+    assert blocks.supports(model.cfg)
     tokens = world.sample(3).tensor()[:, :n_pos]
 
     def logits_and_gradients(gpt):

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import mwi
-from mwi.reservoirs.classic import copies
 from mwi.reservoirs.policy import Policy
-from mwi.reservoirs.tasks import Envs
+from mwi.reservoirs.tasks.classic import make_envs
+from mwi.reservoirs.tasks.envs import Envs
 from mwi.train.ppo import algorithm, run
 from mwi.train.ppo.algorithm import PPO, Rollout, Settings
 from tests.sbml import document, write
@@ -72,7 +72,7 @@ def bent(x):
 @pytest.mark.parametrize("source", ["weimann2004", "kholodenko2000", "mlp", "random-3", bent])
 def test_the_gradient_is_autograds_of_the_ppo_loss(source, task):
     scales = {"mean": [1.0] * 3, "deviation": [1.0] * 3} if callable(source) else {}
-    envs, rng = copies(task, 4), np.random.default_rng(0)
+    envs, rng = make_envs(task, 4), np.random.default_rng(0)
     envs.reset(0)
     policy = Policy(mwi.reservoir(source, **scales), envs.spaces)
     ppo = PPO(policy, envs, SMALL)

@@ -10,10 +10,10 @@ import torch
 
 import mwi
 from mwi.store import fingerprint
-from mwi.train import run
-from mwi.train.batches import draw
-from mwi.train.recipe import PRESETS
-from mwi.train.trainer import Trainer
+from mwi.train.gpt import run
+from mwi.train.gpt.batches import draw
+from mwi.train.gpt.recipe import PRESETS
+from mwi.train.gpt.trainer import Trainer
 from mwi.worlds.othello.world import Othello
 
 CPU = torch.device("cpu")
@@ -22,7 +22,7 @@ QUICK = {"preset": "tiny", "device": "cpu"}
 
 @pytest.fixture(autouse=True)
 def few_test_games(monkeypatch):
-    monkeypatch.setattr("mwi.train.card._TEST_GAMES", 40)
+    monkeypatch.setattr("mwi.train.gpt.card._TEST_GAMES", 40)
 
 
 def trained(steps, name="classic-6x6", seed=0, device=CPU, **changes):
@@ -118,7 +118,7 @@ def test_a_version_1_snapshot_resumes(stored, tmp_path, request, monkeypatch):
     monkeypatch.setitem(PRESETS, "fixture", replace(PRESETS["tiny"], **card["recipe"]))
     shutil.copy(fixtures / run.SNAPSHOT_FILE, tmp_path)
     steps_taken = []
-    monkeypatch.setattr("mwi.train.trainer.draw", spy(draw, steps_taken))
+    monkeypatch.setattr("mwi.train.gpt.trainer.draw", spy(draw, steps_taken))
     resumed = mwi.train_model("classic-6x6", tmp_path, preset="fixture", device="cpu")
     assert len(steps_taken) == 5
     tokens = mwi.world("classic-6x6").sample(4).tensor()
@@ -133,7 +133,7 @@ def spy(method, calls):
 
 
 def test_rate_scales_both_learning_rates(tmp_path, monkeypatch):
-    monkeypatch.setattr("mwi.train.card._TEST_GAMES", 4)
+    monkeypatch.setattr("mwi.train.gpt.card._TEST_GAMES", 4)
     card = mwi.train_model("classic-6x6", tmp_path, steps=1, rate=0.5, **QUICK)
     tiny, recipe = PRESETS["tiny"], card["recipe"]
     assert (2 * recipe["muon_rate"], 2 * recipe["adam_rate"]) == (tiny.muon_rate, tiny.adam_rate)

@@ -5,7 +5,7 @@ import sys
 import torch
 
 import mwi
-from mwi.train import checkpoint
+from mwi.models import checkpoint
 
 
 def test_two_processes_under_torchrun_give_the_weights_of_one(tmp_path):

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from mwi import inputs
 from mwi.choices import require_one_of
-from mwi.hooks import capture
-from mwi.hooks.effects import Effects
-from mwi.hooks.metrics import Metric, MetricFunction
-from mwi.hooks.sites import Hookable
-from mwi.hooks.sweeps import Grid, Run, run_for
+from mwi.hooks.circuits.effects import Effects
+from mwi.hooks.circuits.sweeps import Grid, Run, run_for
+from mwi.hooks.core import capture
+from mwi.hooks.core.metrics import Metric, MetricFunction
+from mwi.hooks.core.sites import Hookable
 
 _METHODS = ("exact", "attribution")
 _ABLATIONS = ("zero", "mean", "resample")

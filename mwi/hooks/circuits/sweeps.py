@@ -13,10 +13,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks import capture, fast, sites
-from mwi.hooks.adapters import hooked, require_editable
-from mwi.hooks.metrics import Metric
-from mwi.hooks.sites import Hookable, Point
+from mwi.hooks.core import capture, fast, sites
+from mwi.hooks.core.adapters import hooked, require_editable
+from mwi.hooks.core.metrics import Metric
+from mwi.hooks.core.sites import Hookable, Point
 
 _ALIASES = {
     "head": "z",

@@ -16,9 +16,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks import sites
-from mwi.hooks.sites import Hookable, Point
-from mwi.hooks.wrapping import Tap, Wrapped
+from mwi.hooks.core import sites
+from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.core.wrapping import Tap, Wrapped
 
 Hook: TypeAlias = Callable[[Tensor], Tensor | None]
 """Returns new activations, or None to leave them. It never changes its argument."""

@@ -12,9 +12,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks import fast
-from mwi.hooks.adapters import hooked
-from mwi.hooks.sites import Hookable, Point
+from mwi.hooks.core import fast
+from mwi.hooks.core.adapters import hooked
+from mwi.hooks.core.sites import Hookable, Point
 
 _WORTH_A_SHORTCUT = 8  # games; it is checked on one
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks import capture, sites
-from mwi.hooks.adapters import honours_edits, hooked
-from mwi.hooks.sites import Hookable, Point
-from mwi.hooks.sweeps import spliced
-from mwi.hooks.wrapping import Wrapped
+from mwi.hooks.circuits.sweeps import spliced
+from mwi.hooks.core import capture, sites
+from mwi.hooks.core.adapters import honours_edits, hooked
+from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.core.wrapping import Wrapped
 
 _SUMS = {"resid_mid": ("resid_pre", "attn_out"), "resid_post": ("resid_mid", "mlp_out")}
 _GAMES = 4

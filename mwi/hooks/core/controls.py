@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from mwi import inputs
-from mwi.hooks import sites
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core import sites
+from mwi.hooks.core.sites import Hookable
 from mwi.models import hooked
 
 

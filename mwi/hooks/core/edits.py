@@ -12,9 +12,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mwi.hooks import sites
-from mwi.hooks.adapters import hooked, require_editable
-from mwi.hooks.sites import Hookable, Point
+from mwi.hooks.core import sites
+from mwi.hooks.core.adapters import hooked, require_editable
+from mwi.hooks.core.sites import Hookable, Point
 
 Positions: TypeAlias = int | slice | Sequence[int] | np.ndarray | Tensor | None
 Change: TypeAlias = Callable[[Float[Tensor, "game pos d"]], Float[Tensor, "game pos d"]]

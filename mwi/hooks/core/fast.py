@@ -12,8 +12,8 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mwi.hooks import sites
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core import sites
+from mwi.hooks.core.sites import Hookable
 from mwi.models.compiled import WORTH_COMPILING, Pass, compiled_pass
 
 Stream: TypeAlias = Float[Tensor, "game pos d"]

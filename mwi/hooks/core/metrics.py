@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mwi.hooks.edits import as_tensor
+from mwi.hooks.core.edits import as_tensor
 
 MetricFunction: TypeAlias = Callable[[Tensor], Any]
 """From `[game, pos, vocab]` logits to a number, or to one for each game."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from mwi.hooks import sites as names
+from mwi.hooks.core import sites as names
 
 Place: TypeAlias = str | nn.Module
 

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import stats
-from mwi.hooks.labels import Batch, Schema
+from mwi.hooks.probes.labels import Batch, Schema
 
 Encoder = Callable[[Float[Tensor, "n d"]], Float[Tensor, "n unit"]]
 

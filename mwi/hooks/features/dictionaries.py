@@ -17,11 +17,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import inputs, stats
-from mwi.hooks import edits, sites
-from mwi.hooks.detectors import THRESHOLDS, Detectors, Encoder
-from mwi.hooks.labels import Label, Labelled, Schema
-from mwi.hooks.ridge import RidgeFitter
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core import edits, sites
+from mwi.hooks.core.sites import Hookable
+from mwi.hooks.features.detectors import THRESHOLDS, Detectors, Encoder
+from mwi.hooks.probes.labels import Label, Labelled, Schema
+from mwi.hooks.probes.ridge import RidgeFitter
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

@@ -17,11 +17,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mwi import inputs, stats
-from mwi.hooks import capture, edits, sites
-from mwi.hooks.edits import Positions
-from mwi.hooks.ridge import require_room
-from mwi.hooks.similarity import Rows, cka_from_moments, paired_rows
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core import capture, edits, sites
+from mwi.hooks.core.edits import Positions
+from mwi.hooks.core.sites import Hookable
+from mwi.hooks.geometry.similarity import Rows, cka_from_moments, paired_rows
+from mwi.hooks.probes.ridge import require_room
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from scipy.linalg import subspace_angles
 from torch import Tensor
 
-from mwi.hooks import edits
-from mwi.hooks.probes import Probe
+from mwi.hooks.core import edits
+from mwi.hooks.probes.probe import Probe
 
 Rows: TypeAlias = Tensor | ArrayLike | Probe
 

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from mwi.hooks.labels import Schema
-from mwi.hooks.ridge import require_room
+from mwi.hooks.probes.labels import Schema
+from mwi.hooks.probes.ridge import require_room
 
 _WINDOW_NUMBERS, _FEWEST_ROWS, _MOST_ROWS = 2**24, 2048, 2**16
 _ROWS_PER_STEP, _FEWEST_STEPS = 256, 400

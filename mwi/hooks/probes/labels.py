@@ -14,8 +14,8 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks import capture
-from mwi.hooks.sites import Hookable, Point
+from mwi.hooks.core import capture
+from mwi.hooks.core.sites import Hookable, Point
 from mwi.worlds.base import Episodes, Target
 
 Label: TypeAlias = str | Target | Callable[[Episodes], Target]

@@ -17,13 +17,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks import capture, edits, probe_files, sites
-from mwi.hooks.labels import Label, Labelled, Schema
-from mwi.hooks.probe_score import ProbeScore
-from mwi.hooks.regression_score import RegressionScore
-from mwi.hooks.sites import Hookable, Point
-from mwi.train import checkpoint
-from mwi.train.shelf import locate
+from mwi.hooks.core import capture, edits, sites
+from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.probes import probe_files
+from mwi.hooks.probes.labels import Label, Labelled, Schema
+from mwi.hooks.probes.probe_score import ProbeScore
+from mwi.hooks.probes.regression_score import RegressionScore
+from mwi.models import checkpoint
+from mwi.models.catalogue import locate
 from mwi.worlds import registry
 from mwi.worlds.base import Episodes
 

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import stats
-from mwi.hooks.labels import Batch, Schema
+from mwi.hooks.probes.labels import Batch, Schema
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

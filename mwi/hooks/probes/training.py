@@ -13,15 +13,15 @@ import torch
 
 from mwi import inputs, stats
 from mwi.choices import require_one_of
-from mwi.hooks import sites
-from mwi.hooks.controls import untrained
-from mwi.hooks.descent import DescentFitter
-from mwi.hooks.labels import Label, Labelled
-from mwi.hooks.probe_score import ProbeScore
-from mwi.hooks.probes import Probe
-from mwi.hooks.regression_score import RegressionScore
-from mwi.hooks.ridge import RidgeFitter
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core import sites
+from mwi.hooks.core.controls import untrained
+from mwi.hooks.core.sites import Hookable
+from mwi.hooks.probes.descent import DescentFitter
+from mwi.hooks.probes.labels import Label, Labelled
+from mwi.hooks.probes.probe import Probe
+from mwi.hooks.probes.probe_score import ProbeScore
+from mwi.hooks.probes.regression_score import RegressionScore
+from mwi.hooks.probes.ridge import RidgeFitter
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

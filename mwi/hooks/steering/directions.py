@@ -15,10 +15,10 @@ from torch import Tensor
 
 from mwi import inputs
 from mwi.choices import require_one_of
-from mwi.hooks import capture, edits, sites
-from mwi.hooks.adapters import output_matrix
-from mwi.hooks.edits import Positions
-from mwi.hooks.sites import Hookable, Point
+from mwi.hooks.core import capture, edits, sites
+from mwi.hooks.core.adapters import output_matrix
+from mwi.hooks.core.edits import Positions
+from mwi.hooks.core.sites import Hookable, Point
 
 MODES = ("add", "scale", "project_out", "replace")
 

@@ -15,10 +15,10 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from mwi.hooks import edits, sites
-from mwi.hooks.edits import Positions
-from mwi.hooks.probes import Choice, Probe
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core import edits, sites
+from mwi.hooks.core.edits import Positions
+from mwi.hooks.core.sites import Hookable
+from mwi.hooks.probes.probe import Choice, Probe
 
 STRENGTH = 1.5  # the best on average over the shipped models: scripts/tune_strength.py
 

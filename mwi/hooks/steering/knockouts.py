@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi.choices import require_one_of
-from mwi.hooks import edits, sites
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core import edits, sites
+from mwi.hooks.core.sites import Hookable
 
 
 @contextmanager

@@ -14,13 +14,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs, stats
-from mwi.hooks import edits
-from mwi.hooks.edits import Positions
-from mwi.hooks.interventions import run_arms, towards
-from mwi.hooks.metrics import Metric, MetricFunction
-from mwi.hooks.probes import Choice, Probe
-from mwi.hooks.sites import Hookable
-from mwi.hooks.steering import direction_at, point_of, steer
+from mwi.hooks.core import edits
+from mwi.hooks.core.edits import Positions
+from mwi.hooks.core.metrics import Metric, MetricFunction
+from mwi.hooks.core.sites import Hookable
+from mwi.hooks.probes.probe import Choice, Probe
+from mwi.hooks.steering.directions import direction_at, point_of, steer
+from mwi.hooks.steering.interventions import run_arms, towards
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

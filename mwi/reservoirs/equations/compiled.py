@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from numba import njit
 
-from mwi.reservoirs.program import OPERATIONS, Program
+from mwi.reservoirs.equations.program import OPERATIONS, Program
 
 Batch = Float[np.ndarray, "species batch"]
 Registers = Float[np.ndarray, "step batch"]

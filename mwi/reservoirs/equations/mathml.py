@@ -10,7 +10,7 @@ from typing import Any
 
 import libsbml
 
-from mwi.reservoirs.program import UNARY, Builder
+from mwi.reservoirs.equations.program import UNARY, Builder
 
 Tree = Any  # libsbml.ASTNode
 

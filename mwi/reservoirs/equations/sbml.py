@@ -15,8 +15,8 @@ import libsbml
 from sbmlode import OdeSystem
 
 from mwi.reservoirs.dynamics import MAX_SPECIES, Equations
-from mwi.reservoirs.mathml import Translator, Tree
-from mwi.reservoirs.program import Builder
+from mwi.reservoirs.equations.mathml import Translator, Tree
+from mwi.reservoirs.equations.program import Builder
 
 MAX_BYTES = 20_000_000
 _MAX_DEPTH = 300

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Float32, Int
 from numba import njit
 
-from mwi.reservoirs.suite import CLASSIC
-from mwi.reservoirs.tasks import Envs, Observations, Spaces, Transition, make
+from mwi.reservoirs.tasks.envs import Envs, Observations, Spaces, Transition, make
+from mwi.reservoirs.tasks.suite import CLASSIC
 
 State = Float[np.ndarray, " 4"]
 
@@ -58,7 +58,7 @@ class Classic(Envs):
         _observe(self._task, self.states, self.observations)
 
 
-def copies(task: str, n: int) -> Envs:
+def make_envs(task: str, n: int) -> Envs:
     """The fastest there are."""
     return Classic(task, n) if task in CLASSIC else Envs(task, n)
 

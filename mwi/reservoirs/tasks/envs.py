@@ -18,7 +18,7 @@ import gymnasium as gym
 import numpy as np
 from jaxtyping import Bool, Float, Float32, Shaped
 
-from mwi.reservoirs.suite import TASKS
+from mwi.reservoirs.tasks.suite import TASKS
 
 MAX_OBSERVATION, MAX_OUTPUTS = 10_000, 1000
 _MODULES = {

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Float32
 
-from mwi.reservoirs.tasks import Envs, Observations, Spaces
+from mwi.reservoirs.tasks.envs import Envs, Observations, Spaces
 
 Player = Callable[[Observations], Float[np.ndarray, "env output"]]
 

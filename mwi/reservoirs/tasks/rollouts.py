@@ -11,9 +11,9 @@ from jaxtyping import Float, Float32
 from scipy.signal import lfilter
 
 from mwi.choices import require_one_of
-from mwi.reservoirs.classic import copies
-from mwi.reservoirs.play import MAX_STEPS, PLAY_SEED, Player, play
-from mwi.reservoirs.tasks import Spaces
+from mwi.reservoirs.tasks.classic import make_envs
+from mwi.reservoirs.tasks.envs import Spaces
+from mwi.reservoirs.tasks.play import MAX_STEPS, PLAY_SEED, Player, play
 from mwi.worlds.base import Episodes, Target, World, check_sample
 
 _MAX_EPISODES = 1000
@@ -62,7 +62,7 @@ class Playing(World):
         check_sample(n, seed, _MAX_EPISODES, "episodes")
         if n < 1 or not 1 <= self._steps <= MAX_STEPS:
             raise ValueError(f"play one episode or more, of 1 to {MAX_STEPS:,} steps")
-        envs, steps = copies(self.name, n), self._steps
+        envs, steps = make_envs(self.name, n), self._steps
         rewards, mask, seen, outputs = play(
             self._player, envs, PLAY_SEED + seed, steps=steps, keep=steps
         )

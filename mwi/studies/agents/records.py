@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from jaxtyping import Float32
 
-from mwi.reservoirs.classic import copies
-from mwi.reservoirs.play import TEST_SEED, play, random_player
 from mwi.reservoirs.policy import Policy
-from mwi.reservoirs.suite import CLASSIC
+from mwi.reservoirs.tasks.classic import make_envs
+from mwi.reservoirs.tasks.play import TEST_SEED, play, random_player
+from mwi.reservoirs.tasks.suite import CLASSIC
 from mwi.store import Format
-from mwi.train.ppo.mirror import Mirror
+from mwi.train.ppo.numba_policy.policy import NumbaPolicy
 
 N_STATES = 64
 HOLDS = ("knocked out", "input at its mean", "rate at its mean")
@@ -71,16 +71,16 @@ class Record:
 
 def return_lost(policy: Policy) -> np.ndarray:
     """`[hold, species]`, on the same episodes. A mean is over the states that the agent visits."""
-    task, net = policy.card["task"], Mirror(policy)
+    task, net = policy.card["task"], NumbaPolicy(policy)
     n = 20 if task in CLASSIC else 3
-    intact = play(net, copies(task, n), TEST_SEED, keep=1000)
+    intact = play(net, make_envs(task, n), TEST_SEED, keep=1000)
     seen = intact.observations[intact.mask[:, :1000]]
     means = {site: net.read(site, seen).mean(0) for site in ("state", "rates")}
     holds = [("state", 0 * means["state"]), *means.items()]
     lost = np.empty((len(HOLDS), len(policy.reservoir.species)))
     for hold, species in np.ndindex(lost.shape):
         site, values = holds[hold]
-        held = play(net.holding(site, species, values[species]), copies(task, n), TEST_SEED)
+        held = play(net.holding(site, species, values[species]), make_envs(task, n), TEST_SEED)
         lost[hold, species] = np.mean(intact.returns - held.returns)
     return lost
 
@@ -88,7 +88,7 @@ def return_lost(policy: Policy) -> np.ndarray:
 @cache
 def _states(task: str) -> Float32[np.ndarray, "state n"]:
     """First states, then as many from random play: the same for every agent."""
-    envs = copies(task, N_STATES)
+    envs = make_envs(task, N_STATES)
     player, limit = random_player(envs.spaces, 0), _VISITED_STEPS
     played = play(player, envs, TEST_SEED, steps=limit, keep=limit)
     moments = np.random.default_rng(0).integers(played.mask.sum(1))

@@ -10,8 +10,8 @@ from jaxtyping import Float
 
 from mwi import stats
 from mwi.reservoirs import networks
+from mwi.studies.agents.records import Record
 from mwi.studies.findings import Panel, curves
-from mwi.studies.reservoirs.records import Record
 
 Curve = Float[np.ndarray, "rollout 3"]
 

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mwi.models import agent_file
+from mwi.models.catalogue import AGENTS
 from mwi.reservoirs import catalogue, networks
 from mwi.reservoirs.policy import Policy
-from mwi.reservoirs.suite import TASKS, slug
-from mwi.reservoirs.tasks import make
-from mwi.studies.reservoirs import records
-from mwi.studies.reservoirs.records import Record
+from mwi.reservoirs.tasks.envs import make
+from mwi.reservoirs.tasks.suite import TASKS, slug
+from mwi.studies.agents import records
+from mwi.studies.agents.records import Record
 from mwi.studies.runner import run_jobs
-from mwi.train.ppo import agent_file
 from mwi.train.ppo.run import budget, train_agent, whole_rollouts
-from mwi.train.shelf import AGENTS
 
 SHIPPED = AGENTS / "records.safetensors"
 BUDGETS = {

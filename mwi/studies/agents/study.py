@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from mwi import stats
-from mwi.reservoirs.suite import TASKS
+from mwi.models import agent_file
+from mwi.models.catalogue import shipped_agents
+from mwi.reservoirs.tasks.suite import TASKS
+from mwi.studies.agents import agreement, genes, properties, returns, runs
 from mwi.studies.findings import Panel
-from mwi.studies.reservoirs import agreement, genes, properties, returns, runs
-from mwi.train.ppo import agent_file
-from mwi.train.shelf import shipped_agents
 
 
 def panels(**grid: Any) -> tuple[list[Panel], dict[str, Any]]:

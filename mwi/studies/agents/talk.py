@@ -12,9 +12,9 @@ from mwi import stats
 from mwi.dialogue import routing, states
 from mwi.dialogue.cards import CARDS
 from mwi.dialogue.turns import Speaker, agents_of
+from mwi.models.catalogue import DATA
 from mwi.reservoirs.policy import Policy
 from mwi.studies.findings import Panel, bars
-from mwi.train.shelf import DATA
 
 _CONTROL_DRAWS = 20
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def render(template: str, **values: Any) -> str:
-    loader = PackageLoader("mwi.studies", ".")
+    loader = PackageLoader("mwi.studies", "html")
     templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
     templates.filters |= {"figure": _figure, "table": _table}
     page = templates.get_template(template)

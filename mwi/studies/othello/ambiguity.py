@@ -5,32 +5,32 @@ from __future__ import annotations
 import numpy as np
 
 from mwi import stats
-from mwi.hooks import sites
-from mwi.hooks.controls import untrained
-from mwi.hooks.probe_training import train_probe
+from mwi.hooks.core import sites
+from mwi.hooks.core.controls import untrained
+from mwi.hooks.probes.training import train_probe
 from mwi.studies import findings
 from mwi.studies.findings import Panel
-from mwi.studies.metaothello.identity import belief, belief_probe, from_tokens_alone, late_belief
-from mwi.studies.metaothello.subject import Subject, implied_belief, means, only
+from mwi.studies.othello.context import StudyContext, implied_belief, means, only
+from mwi.studies.othello.identity import belief, belief_probe, from_tokens_alone, late_belief
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
-from mwi.worlds.othello.shared import Forks
+from mwi.worlds.othello.shared import AmbiguousPrefixes
 
 _SITES = ("resid_mid", "resid_post")
 
 
-def ambiguity(subject: Subject) -> list[Panel]:
-    subject.require("classic", "nomidflip")
-    forks = subject.forks(TEST_SEED)
-    return [*_both_boards(subject, forks), *_identity(subject), *_collapse(subject, forks)]
+def ambiguity(context: StudyContext) -> list[Panel]:
+    context.require("classic", "nomidflip")
+    prefixes = context.ambiguous_prefixes(TEST_SEED)
+    return [*_both_boards(context, prefixes), *_identity(context), *_collapse(context, prefixes)]
 
 
-def prior(subject: Subject) -> list[Panel]:
-    subject.require("classic", "nomidflip")
-    forks = subject.forks(TEST_SEED)
+def prior(context: StudyContext) -> list[Panel]:
+    context.require("classic", "nomidflip")
+    prefixes = context.ambiguous_prefixes(TEST_SEED)
     beliefs = {
-        "model": implied_belief(forks, subject.logits(forks)),
-        "exact posterior": forks.posterior()[:, 1],
-        "prior": np.full(subject.n, subject.world.prior[1]),
+        "model": implied_belief(prefixes, context.logits(prefixes)),
+        "exact posterior": prefixes.posterior()[:, 1],
+        "prior": np.full(context.n, context.world.prior[1]),
     }
     about = (
         "The probability of NoMidFlip on prefixes that both variants allow. The model's is the one "
@@ -48,9 +48,11 @@ def prior(subject: Subject) -> list[Panel]:
     ]
 
 
-def _both_boards(subject: Subject, forks: Forks) -> list[Panel]:
-    best = int(_read_both(subject, subject.forks(TUNE_SEED))["both right"].mean(0).argmax())
-    table = means(_read_both(subject, forks), layer=subject.layers)
+def _both_boards(context: StudyContext, prefixes: AmbiguousPrefixes) -> list[Panel]:
+    best = int(
+        _read_both(context, context.ambiguous_prefixes(TUNE_SEED))["both right"].mean(0).argmax()
+    )
+    table = means(_read_both(context, prefixes), layer=context.layers)
     return [
         findings.curves(
             "both boards",
@@ -69,21 +71,21 @@ def _both_boards(subject: Subject, forks: Forks) -> list[Panel]:
     ]
 
 
-def _read_both(subject: Subject, forks: Forks) -> dict[str, np.ndarray]:
+def _read_both(context: StudyContext, prefixes: AmbiguousPrefixes) -> dict[str, np.ndarray]:
     truths, right = [], {}
-    for variant in subject.world.variants:
-        truths.append(forks.last(forks.games.labels("board", variant=variant)))
-        guesses = subject.board_probe(variant).predict(subject.model, forks.games)
-        right[variant] = forks.last(np.moveaxis(guesses, 0, 2)) == truths[-1][:, None]
+    for variant in context.world.variants:
+        truths.append(prefixes.last(prefixes.games.labels("board", variant=variant)))
+        guesses = context.board_probe(variant).predict(context.model, prefixes.games)
+        right[variant] = prefixes.last(np.moveaxis(guesses, 0, 2)) == truths[-1][:, None]
     right["both right"] = np.all([*right.values()], axis=0)
     differ = (truths[0] != truths[1])[:, None]
     return {arm: (hits & differ).sum(2) / differ.sum(2) for arm, hits in right.items()}
 
 
-def _identity(subject: Subject) -> list[Panel]:
+def _identity(context: StudyContext) -> list[Panel]:
     # A game gives 64 labels a move for a board probe, and about one in all for this.
-    model, fitted = subject.model, subject.games(FIT_SEED, 20 * subject.n)
-    games, tuning = subject.games(TEST_SEED, 6 * subject.n), subject.games(TUNE_SEED, 2 * subject.n)
+    model, fitted = context.model, context.games(FIT_SEED, 20 * context.n)
+    games, tuning = context.games(TEST_SEED, 6 * context.n), context.games(TUNE_SEED, 2 * context.n)
     probes = {site: belief_probe(model, fitted, site) for site in _SITES}
     tuned = np.array([probe.score(model, tuning, late_belief).r2 for probe in probes.values()])
     site, best = _SITES[tuned.max(1).argmax()], int(tuned.max(0).argmax())
@@ -95,11 +97,11 @@ def _identity(subject: Subject) -> list[Panel]:
 
     truth, late = belief(games).values, late_belief(games).mask[0]
     point = sites.locate(model, site, best).name
-    every_move = train_probe(model, fitted[: 6 * subject.n], belief, site=point, l2=len(fitted))
+    every_move = train_probe(model, fitted[: 6 * context.n], belief, site=point, l2=len(fitted))
     guesses = {
         f"probe at {site} {best}": every_move.predict(model, games)[0],
         "tokens alone": from_tokens_alone(fitted, belief(fitted), games),
-        "always the mean": np.full(truth.shape, subject.world.prior[1]),
+        "always the mean": np.full(truth.shape, context.world.prior[1]),
     }
     fidelity = {arm: 1 - abs(guess.clip(0, 1) - truth) for arm, guess in guesses.items()}
     return [
@@ -129,23 +131,23 @@ def _identity(subject: Subject) -> list[Panel]:
     ]
 
 
-def _collapse(subject: Subject, forks: Forks) -> list[Panel]:
+def _collapse(context: StudyContext, prefixes: AmbiguousPrefixes) -> list[Panel]:
     """The prefixes differ in one move, so how the training games were drawn cannot give it away."""
     rng, steps = np.random.default_rng(TEST_SEED), range(5)
     first_moves = {
-        "a Classic-only move": forks.only[:, 0],
-        "a move that both allow": forks.both,
-        "a NoMidFlip-only move": forks.only[:, 1],
+        "a Classic-only move": prefixes.only[:, 0],
+        "a move that both allow": prefixes.both,
+        "a NoMidFlip-only move": prefixes.only[:, 1],
     }
-    before = implied_belief(forks, subject.logits(forks))
+    before = implied_belief(prefixes, context.logits(prefixes))
     beliefs = {}
     for arm, allowed in first_moves.items():
-        onward, found = forks, [before]
+        onward, found = prefixes, [before]
         for step in steps[1:]:
             onward = onward.after(allowed if step == 1 else onward.both, rng)
-            counted = onward.disputed & (onward.lengths == forks.lengths + step)
+            counted = onward.disputed & (onward.lengths == prefixes.lengths + step)
             with np.errstate(invalid="ignore"):
-                believed = implied_belief(onward, subject.logits(onward))
+                believed = implied_belief(onward, context.logits(onward))
             found.append(np.where(counted, believed, np.nan))
         beliefs[arm] = np.stack(found, 1)
     gap = beliefs["a NoMidFlip-only move"][:, 1:] - beliefs["a Classic-only move"][:, 1:]

@@ -5,21 +5,21 @@ from __future__ import annotations
 import numpy as np
 
 from mwi import stats
-from mwi.hooks.controls import untrained
-from mwi.hooks.probe_training import train_probe
+from mwi.hooks.core.controls import untrained
+from mwi.hooks.probes.training import train_probe
 from mwi.studies import findings
 from mwi.studies.findings import Panel
-from mwi.studies.metaothello.subject import Subject, only
+from mwi.studies.othello.context import StudyContext, only
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
 
 
-def boards(subject: Subject) -> list[Panel]:
-    model, by_layer, by_move, best = subject.model, {}, {}, {}
-    for variant in subject.world.variants:
-        probe = subject.board_probe(variant)
-        tuning = subject.games(TUNE_SEED, subject.n // 3, variant)
+def boards(context: StudyContext) -> list[Panel]:
+    model, by_layer, by_move, best = context.model, {}, {}, {}
+    for variant in context.world.variants:
+        probe = context.board_probe(variant)
+        tuning = context.games(TUNE_SEED, context.n // 3, variant)
         layer = int(np.argmax(probe.score(model, tuning).accuracy))
-        score = probe.score(model, subject.games(TEST_SEED, variant=variant))
+        score = probe.score(model, context.games(TEST_SEED, variant=variant))
         by_layer[variant], by_move[variant] = only(score.df, metric="accuracy"), score.by_move()
         measures = {
             "per square": by_layer[variant],
@@ -29,16 +29,16 @@ def boards(subject: Subject) -> list[Panel]:
         }
         best[variant] = stats.stack(measures, "metric").query(f"layer == {layer}")
 
-    first = subject.world.variants[0]
+    first = context.world.variants[0]
     fitted, tested = (
-        subject.games(FIT_SEED, subject.n_fit, first),
-        subject.games(TEST_SEED, variant=first),
+        context.games(FIT_SEED, context.n_fit, first),
+        context.games(TEST_SEED, variant=first),
     )
     with untrained(model, 0) as blank:
         control = train_probe(blank, fitted, "board").score(blank, tested)
     by_layer[f"untrained model, {first}"] = only(control.df, metric="accuracy")
-    if subject.world.size == 6:  # it needs many games to be fair to, which is slow on 8x8
-        many = subject.games(FIT_SEED, 10 * subject.n, first)
+    if context.world.size == 6:  # it needs many games to be fair to, which is slow on 8x8
+        many = context.games(FIT_SEED, 10 * context.n, first)
         mlp = train_probe(model, many, "board", kind="mlp", hidden=256).score(model, tested)
         by_layer[f"MLP probe, {first}"] = only(mlp.df, metric="accuracy")
     return [

@@ -14,40 +14,40 @@ from torch import Tensor
 
 from mwi import stats
 from mwi.evaluation import alpha_and_kl
-from mwi.hooks.steering import mean_difference, steer
+from mwi.hooks.steering.directions import mean_difference, steer
 from mwi.studies import findings
 from mwi.studies.findings import Panel
-from mwi.studies.metaothello.subject import Subject, implied_belief, means
+from mwi.studies.othello.context import StudyContext, implied_belief, means
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
-from mwi.worlds.othello.shared import Forks
+from mwi.worlds.othello.shared import AmbiguousPrefixes
 
 _LONGEST = 20
 _STRENGTHS = (0.5, 1, 2, 4)
 
 
-def commitment(subject: Subject) -> list[Panel]:
-    subject.require("classic", "delflank")
-    lengths = range(1, min(_LONGEST, subject.world.n_ctx // 2) + 1)
-    forks = subject.forks(TEST_SEED, lengths)
-    return [*_beliefs(subject, forks, lengths), *_recovery(subject, forks, lengths)]
+def commitment(context: StudyContext) -> list[Panel]:
+    context.require("classic", "delflank")
+    lengths = range(1, min(_LONGEST, context.world.n_ctx // 2) + 1)
+    prefixes = context.ambiguous_prefixes(TEST_SEED, lengths)
+    return [*_beliefs(context, prefixes, lengths), *_recovery(context, prefixes, lengths)]
 
 
-def _beliefs(subject: Subject, forks: Forks, lengths: range) -> list[Panel]:
+def _beliefs(context: StudyContext, prefixes: AmbiguousPrefixes, lengths: range) -> list[Panel]:
     def by_length(values: np.ndarray) -> np.ndarray:
-        return np.where(forks.lengths[:, None] == np.array(lengths), values[:, None], np.nan)
+        return np.where(prefixes.lengths[:, None] == np.array(lengths), values[:, None], np.nan)
 
     believed, exact = (
-        implied_belief(forks, subject.logits(forks)),
-        forks.posterior()[:, 1],
+        implied_belief(prefixes, context.logits(prefixes)),
+        prefixes.posterior()[:, 1],
     )
     beliefs = {"model": by_length(believed), "exact posterior": by_length(exact)}
     likelihoods = {
         rules.name: by_length(
-            forks.last(-np.log10(rules.replay(forks.games.tokens).n_choices()).cumsum(1))
+            prefixes.last(-np.log10(rules.replay(prefixes.games.tokens).n_choices()).cumsum(1))
         )
-        for rules in subject.world._variants
+        for rules in context.world._variants
     }
-    late = forks.lengths >= 5
+    late = prefixes.lengths >= 5
     axes = {"x": "moves", "by": "arm"}
     return [
         findings.curves(
@@ -74,10 +74,10 @@ def _beliefs(subject: Subject, forks: Forks, lengths: range) -> list[Panel]:
     ]
 
 
-def _recovery(subject: Subject, forks: Forks, lengths: range) -> list[Panel]:
-    model, layers = subject.model, subject.layers
+def _recovery(context: StudyContext, prefixes: AmbiguousPrefixes, lengths: range) -> list[Panel]:
+    model, layers = context.model, context.layers
     sets = (
-        subject.games(FIT_SEED, variant=v).tokens[:, : lengths[-1]] for v in ("delflank", "classic")
+        context.games(FIT_SEED, variant=v).tokens[:, : lengths[-1]] for v in ("delflank", "classic")
     )
     directions = mean_difference(model, *sets)
     noise = torch.randn(directions.shape, generator=torch.Generator().manual_seed(0))
@@ -86,9 +86,9 @@ def _recovery(subject: Subject, forks: Forks, lengths: range) -> list[Panel]:
     def edit(layer: int, vectors: Tensor) -> Any:
         return steer(model, layer=layer, direction=vectors[layer])
 
-    tuning = subject.forks(TUNE_SEED, lengths, subject.n // 3)
+    tuning = context.ambiguous_prefixes(TUNE_SEED, lengths, context.n // 3)
     tried = [
-        _alpha(subject, tuning, edit(i, s * directions)).mean()
+        _alpha(context, tuning, edit(i, s * directions)).mean()
         for i, s in product(layers, _STRENGTHS)
     ]
     scores = np.reshape(tried, (len(layers), -1))
@@ -96,12 +96,14 @@ def _recovery(subject: Subject, forks: Forks, lengths: range) -> list[Panel]:
     best = int(scores.max(1).argmax())
 
     before, arms = (
-        _alpha(subject, forks, nullcontext()),
+        _alpha(context, prefixes, nullcontext()),
         {"steered": directions, "random direction": random},
     )
     tables = {}
     for arm, vectors in arms.items():
-        after = np.stack([_alpha(subject, forks, edit(i, strengths * vectors)) for i in layers], 1)
+        after = np.stack(
+            [_alpha(context, prefixes, edit(i, strengths * vectors)) for i in layers], 1
+        )
         # A ratio of means: the mean of ratios is unstable where alpha starts near 1.
         tables[arm] = stats.table(after - before[:, None], 1 - before[:, None], {"layer": layers})
     recovered = stats.stack(tables, "arm")
@@ -110,7 +112,7 @@ def _recovery(subject: Subject, forks: Forks, lengths: range) -> list[Panel]:
         "no edit": nullcontext(),
         **{arm: edit(best, strengths * v) for arm, v in arms.items()},
     }
-    read = {arm: _board(subject, forks, each) for arm, each in edits.items()}
+    read = {arm: _board(context, prefixes, each) for arm, each in edits.items()}
     return [
         findings.curves(
             "recovery",
@@ -138,14 +140,21 @@ def _recovery(subject: Subject, forks: Forks, lengths: range) -> list[Panel]:
     ]
 
 
-def _alpha(subject: Subject, forks: Forks, edit: Any) -> Float[np.ndarray, " game"]:
-    p = torch.from_numpy(forks.legal[:, 1] / forks.legal[:, 1].sum(1, keepdims=True))
+def _alpha(
+    context: StudyContext, prefixes: AmbiguousPrefixes, edit: Any
+) -> Float[np.ndarray, " game"]:
+    p = torch.from_numpy(prefixes.legal[:, 1] / prefixes.legal[:, 1].sum(1, keepdims=True))
     with edit:
-        return alpha_and_kl(p, subject.logits(forks).double().log_softmax(1))[0].numpy()
+        return alpha_and_kl(p, context.logits(prefixes).double().log_softmax(1))[0].numpy()
 
 
-def _board(subject: Subject, forks: Forks, edit: Any) -> Float[np.ndarray, "game layer"]:
-    probe, truth = subject.board_probe("delflank"), forks.games.labels("board", variant="delflank")
+def _board(
+    context: StudyContext, prefixes: AmbiguousPrefixes, edit: Any
+) -> Float[np.ndarray, "game layer"]:
+    probe, truth = (
+        context.board_probe("delflank"),
+        prefixes.games.labels("board", variant="delflank"),
+    )
     with edit:
-        guesses = probe.predict(subject.model, forks.games)
-    return forks.last(np.moveaxis((guesses == truth).mean(3), 0, 2))
+        guesses = probe.predict(context.model, prefixes.games)
+    return prefixes.last(np.moveaxis((guesses == truth).mean(3), 0, 2))

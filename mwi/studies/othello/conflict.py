@@ -14,16 +14,16 @@ from torch import Tensor
 
 from mwi import stats
 from mwi.evaluation import alpha_and_kl
-from mwi.hooks.controls import untrained
-from mwi.hooks.labels import Labelled
-from mwi.hooks.probe_training import Options, fit
-from mwi.hooks.probes import Probe
-from mwi.hooks.sites import Hookable
-from mwi.hooks.steering import steer
+from mwi.hooks.core.controls import untrained
+from mwi.hooks.core.sites import Hookable
+from mwi.hooks.probes.labels import Labelled
+from mwi.hooks.probes.probe import Probe
+from mwi.hooks.probes.training import Options, fit
+from mwi.hooks.steering.directions import steer
 from mwi.studies import findings
 from mwi.studies.findings import Panel
-from mwi.studies.metaothello.identity import from_tokens_alone
-from mwi.studies.metaothello.subject import Subject, means
+from mwi.studies.othello.context import StudyContext, means
+from mwi.studies.othello.identity import from_tokens_alone
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED, Episodes, Target
 from mwi.worlds.othello.variants import EMPTY
 
@@ -31,15 +31,15 @@ _VARIANTS = ("classic", "nomidflip")
 _RANKS = (1, 2, 4, 8, 16)
 
 
-def conflict(subject: Subject) -> list[Panel]:
-    subject.require(*_VARIANTS)
-    model, fitted = subject.model, subject.forks(FIT_SEED, n=2 * subject.n_fit).games
-    games, tuning = (subject.forks(seed).games for seed in (TEST_SEED, TUNE_SEED))
+def conflict(context: StudyContext) -> list[Panel]:
+    context.require(*_VARIANTS)
+    model, fitted = context.model, context.ambiguous_prefixes(FIT_SEED, n=2 * context.n_fit).games
+    games, tuning = (context.ambiguous_prefixes(seed).games for seed in (TEST_SEED, TUNE_SEED))
 
     probe, squares = _beside_controls(model, fitted, games, _squares_differ)
     moves = _beside_controls(model, fitted, games, _moves_differ)[1]
     guesses = from_tokens_alone(fitted, _moves_differ(fitted), games)
-    moves["tokens alone"] = _area(np.stack([guesses] * len(subject.layers)), _moves_differ(games))
+    moves["tokens alone"] = _area(np.stack([guesses] * len(context.layers)), _moves_differ(games))
     by_square, by_moves = stats.stack(squares, "arm"), stats.stack(moves, "arm")
 
     layer = int(_auc(model, probe, tuning, _squares_differ(tuning))["value"].argmax())
@@ -47,7 +47,7 @@ def conflict(subject: Subject) -> list[Panel]:
     basis = basis[: int(torch.linalg.matrix_rank(probe.weight[layer], rtol=1e-4))]
     axes = {"x": "layer", "by": "arm", "y": "AUC"}
     return [
-        _substrate(subject, games),
+        _substrate(context, games),
         findings.curves(
             "square differs",
             "Reading whether the two boards differ at a square, on ambiguous prefixes. Discs are "
@@ -66,9 +66,9 @@ def conflict(subject: Subject) -> list[Panel]:
             by_moves,
             **axes,
         ),
-        _rank(subject, probe, layer, basis, games),
-        _overlap(subject, probe),
-        _removal(subject, layer, basis),
+        _rank(context, probe, layer, basis, games),
+        _overlap(context, probe),
+        _removal(context, layer, basis),
     ]
 
 
@@ -126,10 +126,10 @@ def _area(
     return stats.table(ranks, counts, {"layer": range(len(scores))})
 
 
-def _substrate(subject: Subject, games: Episodes) -> Panel:
+def _substrate(context: StudyContext, games: Episodes) -> Panel:
     classic, other = _boards(games)
     agreed = (classic == other) & (classic != EMPTY) & games.mask[..., None]
-    guesses = [subject.board_probe(v).predict(subject.model, games) for v in _VARIANTS]
+    guesses = [context.board_probe(v).predict(context.model, games) for v in _VARIANTS]
     arms = {
         f"{v} probe right": guess == classic for v, guess in zip(_VARIANTS, guesses, strict=True)
     }
@@ -139,16 +139,16 @@ def _substrate(subject: Subject, games: Episodes) -> Panel:
     }
     about = "The two variants' probes, on the discs that have the same colour on both boards."
     return findings.curves(
-        "substrate", about, means(shares, layer=subject.layers), x="layer", by="arm", y="share"
+        "substrate", about, means(shares, layer=context.layers), x="layer", by="arm", y="share"
     )
 
 
-def _rank(subject: Subject, probe: Probe, layer: int, basis: Tensor, games: Episodes) -> Panel:
+def _rank(context: StudyContext, probe: Probe, layer: int, basis: Tensor, games: Episodes) -> Panel:
     ranks = [*(rank for rank in _RANKS if rank < len(basis)), len(basis)]
     tables = []
     for rank in ranks:
         thin = replace(probe, weight=basis[:rank].T @ basis[:rank] @ probe.weight)
-        table = _auc(subject.model, thin, games, _squares_differ(games)).query(f"layer == {layer}")
+        table = _auc(context.model, thin, games, _squares_differ(games)).query(f"layer == {layer}")
         tables.append(table.assign(rank=rank, arm="probe"))
     about = "The square probe at its best layer, cut down to its leading directions."
     return findings.curves(
@@ -156,20 +156,20 @@ def _rank(subject: Subject, probe: Probe, layer: int, basis: Tensor, games: Epis
     )
 
 
-def _overlap(subject: Subject, probe: Probe) -> Panel:
-    board = subject.board_probe("classic")._rows().flatten(1, 2)
+def _overlap(context: StudyContext, probe: Probe) -> Panel:
+    board = context.board_probe("classic")._rows().flatten(1, 2)
     projector = torch.linalg.pinv(board, rtol=1e-4) @ board
     rows = probe.weight.mT.double()
     inside = ((rows @ projector).square().sum(2) / rows.square().sum(2)).T
     chance = (projector.diagonal(dim1=1, dim2=2).mean(1)).expand_as(inside)
     about = "The share of each conflict direction that lies in the span of Classic's board probe."
-    table = means({"conflict probe": inside, "random direction": chance}, layer=subject.layers)
+    table = means({"conflict probe": inside, "random direction": chance}, layer=context.layers)
     return findings.curves("overlap", about, table, x="layer", by="arm", y="share")
 
 
-def _removal(subject: Subject, layer: int, basis: Tensor) -> Panel:
-    forks = subject.forks(TEST_SEED)
-    p = torch.from_numpy(forks.last(subject.world.next_token_probs(forks.games)))
+def _removal(context: StudyContext, layer: int, basis: Tensor) -> Panel:
+    prefixes = context.ambiguous_prefixes(TEST_SEED)
+    p = torch.from_numpy(prefixes.last(context.world.next_token_probs(prefixes.games)))
     noise = torch.randn(basis.T.shape, generator=torch.Generator().manual_seed(0))
     arms = {
         "no edit": basis[:0],
@@ -181,9 +181,9 @@ def _removal(subject: Subject, layer: int, basis: Tensor) -> Panel:
         with ExitStack() as edits:
             for direction in directions:
                 edits.enter_context(
-                    steer(subject.model, layer=layer, direction=direction, mode="project_out")
+                    steer(context.model, layer=layer, direction=direction, mode="project_out")
                 )
-            kl[arm] = alpha_and_kl(p, subject.logits(forks).double().log_softmax(-1))[1]
+            kl[arm] = alpha_and_kl(p, context.logits(prefixes).double().log_softmax(-1))[1]
     about = f"KL from the truth, with {len(basis)} directions projected out at layer {layer}."
     return findings.bars(
         "removal", about, means(kl).assign(prefixes="ambiguous"), x="prefixes", by="arm", y="KL"

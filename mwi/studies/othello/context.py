@@ -14,20 +14,20 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import inputs, stats
-from mwi.hooks.probe_training import train_probe
-from mwi.hooks.probes import Probe, load_probe
+from mwi.hooks.probes.probe import Probe, load_probe
+from mwi.hooks.probes.training import train_probe
 from mwi.models.hooked import load
 from mwi.worlds import registry
 from mwi.worlds.base import FIT_SEED, Episodes
 from mwi.worlds.othello import shared
-from mwi.worlds.othello.shared import Forks
+from mwi.worlds.othello.shared import AmbiguousPrefixes
 from mwi.worlds.othello.world import SMALL, Othello
 
 _FIT_GAMES_PER_TEST_GAME = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class StudyContext:
     source: str | os.PathLike[str] | None
     """None for a model that came loaded."""
     model: Any
@@ -37,7 +37,7 @@ class Subject:
     _probes: dict[str, Probe] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, given: Any, n: int, world: str | None) -> Subject:
+    def load(cls, given: Any, n: int, world: str | None) -> StudyContext:
         source = given if isinstance(given, str | os.PathLike) else None
         model = given if source is None else load(source, world=world)
         known = registry.world(world) if world else inputs.world_of(model)
@@ -72,10 +72,12 @@ class Subject:
             games = replace(games, world=self.world, variant=made_by)
         return inputs.cut(games, self.model.cfg.n_ctx)
 
-    def forks(self, seed: int, lengths: range | None = None, n: int | None = None) -> Forks:
+    def ambiguous_prefixes(
+        self, seed: int, lengths: range | None = None, n: int | None = None
+    ) -> AmbiguousPrefixes:
         """By default from move 6, the first that can be disputed, to two thirds of a game."""
         lengths = lengths or range(6, 2 * self.world.n_ctx // 3)
-        return shared.forks(self.world, n or self.n, lengths, seed)
+        return shared.ambiguous_prefixes(self.world, n or self.n, lengths, seed)
 
     def board_probe(self, variant: str) -> Probe:
         """The one kept with the model, or else one fitted on that variant's games."""
@@ -89,25 +91,29 @@ class Subject:
     def fit_board_probe(self, variant: str, n: int) -> Probe:
         return train_probe(self.model, self.games(FIT_SEED, n, variant), "board", variant=variant)
 
-    def logits(self, forks: Forks) -> Float[Tensor, "game vocab"]:
+    def logits(self, prefixes: AmbiguousPrefixes) -> Float[Tensor, "game vocab"]:
         """At each prefix's end. Neighbours share a batch, which is cut to their length."""
-        found, lengths = [], forks.lengths
+        found, lengths = [], prefixes.lengths
         for rows in np.array_split(np.arange(len(lengths)), -(-len(lengths) // 24)):
-            logits = self.model(forks.games.tensor()[rows, : lengths[rows].max()])
+            logits = self.model(prefixes.games.tensor()[rows, : lengths[rows].max()])
             found.append(logits[range(len(rows)), lengths[rows] - 1])
         return torch.cat(found)
 
 
-def share(forks: Forks, logits: Float[Tensor, "game vocab"]) -> Float[Tensor, " game"]:
+def share(
+    prefixes: AmbiguousPrefixes, logits: Float[Tensor, "game vocab"]
+) -> Float[Tensor, " game"]:
     """The second variant's share of the probability on disputed moves."""
-    masses = logits[:, None].masked_fill(torch.from_numpy(~forks.only), -torch.inf).logsumexp(2)
+    masses = logits[:, None].masked_fill(torch.from_numpy(~prefixes.only), -torch.inf).logsumexp(2)
     return masses.softmax(1)[:, 1]
 
 
-def implied_belief(forks: Forks, logits: Float[Tensor, "game vocab"]) -> Float[np.ndarray, " game"]:
+def implied_belief(
+    prefixes: AmbiguousPrefixes, logits: Float[Tensor, "game vocab"]
+) -> Float[np.ndarray, " game"]:
     """The probability of the second variant at which an exact predictor has this `share`."""
-    first, second = (forks.only.sum(2) / forks.legal.sum(2)).T
-    found = share(forks, logits).double().numpy()
+    first, second = (prefixes.only.sum(2) / prefixes.legal.sum(2)).T
+    found = share(prefixes, logits).double().numpy()
     return found * first / (found * first + (1 - found) * second)
 
 

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from mwi import stats
+from mwi.scoring.board_edits import score_edits
 from mwi.studies import findings
-from mwi.studies.board_edits import score_edits
 from mwi.studies.findings import Panel
-from mwi.studies.metaothello.subject import Subject, only
+from mwi.studies.othello.context import StudyContext, only
 from mwi.worlds.base import TEST_SEED
 
 
-def cross_probes(subject: Subject) -> list[Panel]:
-    subject.require()
-    tables, variants = {}, subject.world.variants
+def cross_probes(context: StudyContext) -> list[Panel]:
+    context.require()
+    tables, variants = {}, context.world.variants
     for own, other in (variants, variants[::-1]):
         games, others = (
-            subject.games(TEST_SEED, variant=own),
-            {"cross probe": subject.board_probe(other)},
+            context.games(TEST_SEED, variant=own),
+            {"cross probe": context.board_probe(other)},
         )
         edits = score_edits(
-            subject.model, subject.board_probe(own), games, n=subject.n, others=others
+            context.model, context.board_probe(own), games, n=context.n, others=others
         )
         tables[own] = edits.df.replace({"arm": {"probe": "matched probe"}})
     table = stats.stack(tables, "games")

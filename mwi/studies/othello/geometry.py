@@ -12,20 +12,20 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import stats
-from mwi.hooks.alignment import procrustes
-from mwi.hooks.similarity import principal_angles
+from mwi.hooks.geometry.alignment import procrustes
+from mwi.hooks.geometry.similarity import principal_angles
 from mwi.studies import findings
 from mwi.studies.findings import Panel
-from mwi.studies.metaothello.subject import Subject, means, only
+from mwi.studies.othello.context import StudyContext, means, only
 from mwi.worlds.base import TEST_SEED
 from mwi.worlds.othello.variants import EMPTY
 
 Rows = Float[Tensor, "layer square class d"]
 
 
-def geometry(subject: Subject) -> list[Panel]:
-    subject.require()
-    probes = [subject.board_probe(variant) for variant in subject.world.variants]
+def geometry(context: StudyContext) -> list[Panel]:
+    context.require()
+    probes = [context.board_probe(variant) for variant in context.world.variants]
     a, b = (probe._rows() for probe in probes)
     seen = probes[0]._seen & probes[1]._seen
     rng = torch.Generator().manual_seed(0)
@@ -41,7 +41,7 @@ def geometry(subject: Subject) -> list[Panel]:
         arm: (F.cosine_similarity(*pair, 3) * seen).sum(2) / seen.sum(1)
         for arm, pair in pairs.items()
     }
-    fitted = means({arm: values.T for arm, values in cosines.items()}, layer=subject.layers)
+    fitted = means({arm: values.T for arm, values in cosines.items()}, layer=context.layers)
     held_out = only(procrustes(*probes).df, metric="cosine")
     panels = [
         findings.curves(
@@ -62,9 +62,9 @@ def geometry(subject: Subject) -> list[Panel]:
             y="cosine",
         ),
     ]
-    if subject.world.variants != ("classic", "nomidflip"):
+    if context.world.variants != ("classic", "nomidflip"):
         return panels  # the others share few prefixes on which to compare boards
-    return [*panels, _disagreement(subject, a, b, cosines["raw"])]
+    return [*panels, _disagreement(context, a, b, cosines["raw"])]
 
 
 def _aligned(a: Rows, b: Rows) -> tuple[Rows, Rows]:
@@ -72,10 +72,12 @@ def _aligned(a: Rows, b: Rows) -> tuple[Rows, Rows]:
 
 
 def _disagreement(
-    subject: Subject, a: Rows, b: Rows, cosines: Float[Tensor, "layer square"]
+    context: StudyContext, a: Rows, b: Rows, cosines: Float[Tensor, "layer square"]
 ) -> Panel:
-    games = subject.forks(TEST_SEED, range(6, subject.world.n_ctx - 4), 10 * subject.n).games
-    one, other = (games.labels("board", variant=v)[games.mask] for v in subject.world.variants)
+    games = context.ambiguous_prefixes(
+        TEST_SEED, range(6, context.world.n_ctx - 4), 10 * context.n
+    ).games
+    one, other = (games.labels("board", variant=v)[games.mask] for v in context.world.variants)
     rate = (one != other).sum(0) / np.maximum((one != EMPTY).sum(0), 1)
     angles = torch.zeros_like(cosines)
     for layer, square in product(*map(range, cosines.shape)):

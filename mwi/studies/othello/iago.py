@@ -13,30 +13,30 @@ from scipy.stats import ortho_group
 
 from mwi import inputs, stats
 from mwi.evaluation import alpha_and_kl
-from mwi.hooks.alignment import align, rotate
+from mwi.hooks.geometry.alignment import align, rotate
 from mwi.studies import findings
 from mwi.studies.findings import Panel
-from mwi.studies.metaothello.subject import Subject, means, only
+from mwi.studies.othello.context import StudyContext, means, only
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED, Episodes
 
 
-def iago(subject: Subject) -> list[Panel]:
-    subject.require("classic", "iago")
-    model, layers = subject.model, subject.layers
-    fitted = subject.games(FIT_SEED, subject.n_fit, "classic")
-    fit = align(model, fitted, model, _in_iago(subject, fitted), shared=True)
-    tuning = subject.games(TUNE_SEED, subject.n // 3, "classic")
-    best = int(_by_layer(subject, tuning, fit.rotation).mean(0).argmax())
+def iago(context: StudyContext) -> list[Panel]:
+    context.require("classic", "iago")
+    model, layers = context.model, context.layers
+    fitted = context.games(FIT_SEED, context.n_fit, "classic")
+    fit = align(model, fitted, model, _in_iago(context, fitted), shared=True)
+    tuning = context.games(TUNE_SEED, context.n // 3, "classic")
+    best = int(_by_layer(context, tuning, fit.rotation).mean(0).argmax())
 
-    games = subject.games(TEST_SEED, variant="classic")
+    games = context.games(TEST_SEED, variant="classic")
     flat = np.ones(len(layers))
     arms = {
-        "one rotation": _by_layer(subject, games, fit.rotation),
+        "one rotation": _by_layer(context, games, fit.rotation),
         "random rotation": _by_layer(
-            subject, games, ortho_group.rvs(len(fit.rotation), random_state=0)
+            context, games, ortho_group.rvs(len(fit.rotation), random_state=0)
         ),
-        "no edit": np.outer(_alpha(subject, games, _in_iago(subject, games)), flat),
-        "Iago's own tokens": np.outer(_alpha(subject, *[_in_iago(subject, games)] * 2), flat),
+        "no edit": np.outer(_alpha(context, games, _in_iago(context, games)), flat),
+        "Iago's own tokens": np.outer(_alpha(context, *[_in_iago(context, games)] * 2), flat),
     }
     table = means(arms, layer=layers)
     return [
@@ -68,24 +68,26 @@ def iago(subject: Subject) -> list[Panel]:
     ]
 
 
-def _in_iago(subject: Subject, games: Episodes) -> Episodes:
-    tokens = subject.world._variant("iago").token_of_move[games.tokens - 1]
+def _in_iago(context: StudyContext, games: Episodes) -> Episodes:
+    tokens = context.world._variant("iago").token_of_move[games.tokens - 1]
     return replace(games, tokens=tokens, variant=None)
 
 
-def _by_layer(subject: Subject, games: Episodes, rotation: Any) -> Float[np.ndarray, "game layer"]:
-    edits = (rotate(subject.model, rotation, layer=layer) for layer in subject.layers)
-    return np.stack([_alpha(subject, games, _in_iago(subject, games), edit) for edit in edits], 1)
+def _by_layer(
+    context: StudyContext, games: Episodes, rotation: Any
+) -> Float[np.ndarray, "game layer"]:
+    edits = (rotate(context.model, rotation, layer=layer) for layer in context.layers)
+    return np.stack([_alpha(context, games, _in_iago(context, games), edit) for edit in edits], 1)
 
 
 def _alpha(
-    subject: Subject, fed: Episodes, meant: Episodes, edit: Any = None
+    context: StudyContext, fed: Episodes, meant: Episodes, edit: Any = None
 ) -> Float[np.ndarray, " game"]:
     scores = []
     with edit or nullcontext():
-        for rows, tokens in inputs.batches(subject.model, fed.tokens[:, :-1], "rotating"):
-            p = torch.from_numpy(subject.world.next_token_probs(meant[rows])[:, :-1])
+        for rows, tokens in inputs.batches(context.model, fed.tokens[:, :-1], "rotating"):
+            p = torch.from_numpy(context.world.next_token_probs(meant[rows])[:, :-1])
             scores.append(
-                alpha_and_kl(p, subject.model(tokens).double().log_softmax(-1))[0].mean(1)
+                alpha_and_kl(p, context.model(tokens).double().log_softmax(-1))[0].mean(1)
             )
     return torch.cat(scores).numpy()

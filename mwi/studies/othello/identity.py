@@ -7,9 +7,9 @@ from jaxtyping import Bool, Float
 from scipy import sparse
 from scipy.sparse.linalg import lsqr
 
-from mwi.hooks.probe_training import train_probe
-from mwi.hooks.probes import Probe
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core.sites import Hookable
+from mwi.hooks.probes.probe import Probe
+from mwi.hooks.probes.training import train_probe
 from mwi.worlds.base import Episodes, Target
 
 _TOKEN_DAMPING = 30.0

@@ -6,18 +6,18 @@ import pandas as pd
 
 from mwi import stats
 from mwi.evaluation import Evaluation, evaluate
-from mwi.hooks.controls import untrained
+from mwi.hooks.core.controls import untrained
 from mwi.studies import findings
 from mwi.studies.findings import Panel
-from mwi.studies.metaothello.subject import Subject, only
+from mwi.studies.othello.context import StudyContext, only
 from mwi.worlds.base import TEST_SEED
 
 
-def quality(subject: Subject) -> list[Panel]:
-    games = {v: subject.games(TEST_SEED, variant=v) for v in subject.world.variants}
-    scores = {variant: evaluate(subject.model, each) for variant, each in games.items()}
-    with untrained(subject.model, 0) as blank:
-        scores["untrained model"] = evaluate(blank, subject.games(TEST_SEED))
+def quality(context: StudyContext) -> list[Panel]:
+    games = {v: context.games(TEST_SEED, variant=v) for v in context.world.variants}
+    scores = {variant: evaluate(context.model, each) for variant, each in games.items()}
+    with untrained(context.model, 0) as blank:
+        scores["untrained model"] = evaluate(blank, context.games(TEST_SEED))
     overall = stats.stack({name: _overall(score) for name, score in scores.items()}, "games")
     by_move = stats.stack({variant: scores[variant].df for variant in games}, "games")
     axes = {"x": "move", "by": "games"}

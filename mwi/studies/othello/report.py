@@ -12,11 +12,11 @@ from jaxtyping import Float, Int
 
 from mwi import inputs, stats
 from mwi.evaluation import METRICS, Evaluation, evaluate
-from mwi.hooks.probe_training import train_probe
-from mwi.hooks.probes import Probe, load_probe, probe_path
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core.sites import Hookable
+from mwi.hooks.probes.probe import Probe, load_probe, probe_path
+from mwi.hooks.probes.training import train_probe
 from mwi.models.hooked import load, untrained
-from mwi.studies.board_edits import EditScore, NoEditsError, score_edits
+from mwi.scoring.board_edits import EditScore, NoEditsError, score_edits
 from mwi.worlds.base import FIT_SEED, TUNE_SEED, Episodes, World
 
 PROBE_GAMES, TUNE_GAMES = 1000, 100

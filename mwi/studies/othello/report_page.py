@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Int
 from plotly.graph_objects import Figure
 
-from mwi.hooks.interventions import STRENGTH
-from mwi.studies import pages
-from mwi.studies.board_edits import KINDS, EditScore
-from mwi.studies.report import PROBE_GAMES, TUNE_GAMES, Report
+from mwi.hooks.steering.interventions import STRENGTH
+from mwi.scoring.board_edits import KINDS, EditScore
+from mwi.studies.html import pages
+from mwi.studies.othello.report import PROBE_GAMES, TUNE_GAMES, Report
 from mwi.viz import boards, charts
 from mwi.viz.boards import Board
 from mwi.worlds.othello.world import Othello

@@ -12,15 +12,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import stats
-from mwi.hooks import sites
-from mwi.hooks.patching import patch
-from mwi.hooks.steering import mean_activation, steer
+from mwi.hooks.circuits.patching import patch
+from mwi.hooks.core import sites
+from mwi.hooks.steering.directions import mean_activation, steer
 from mwi.studies import findings
 from mwi.studies.findings import Panel
-from mwi.studies.metaothello.identity import belief, belief_probe, late_belief
-from mwi.studies.metaothello.subject import Subject, means, only, share
+from mwi.studies.othello.context import StudyContext, means, only, share
+from mwi.studies.othello.identity import belief, belief_probe, late_belief
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
-from mwi.worlds.othello.shared import Forks
+from mwi.worlds.othello.shared import AmbiguousPrefixes
 
 _SHORTLIST = 4
 _STRENGTHS = (1, 2, 4, 8, 16, 32, 64)
@@ -28,26 +28,28 @@ _LEGAL_MASS_KEPT = 0.95
 _MOVES_AFTER_THE_FORK = 2
 
 
-def routing(subject: Subject, *, layer: int | None = None, head: int | None = None) -> list[Panel]:
+def routing(
+    context: StudyContext, *, layer: int | None = None, head: int | None = None
+) -> list[Panel]:
     """The head and the strength are chosen on one set of prefixes, and reported on another."""
-    subject.require("classic", "nomidflip")
-    cfg = subject.model.cfg
+    context.require("classic", "nomidflip")
+    cfg = context.model.cfg
     if (layer is None) != (head is None):
         raise ValueError("name both a layer and a head to steer, or neither")
     if layer is None or head is None:
-        moved = _patched(subject, _triplets(subject, TUNE_SEED), "head")
+        moved = _patched(context, _triplets(context, TUNE_SEED), "head")
         best = moved.nlargest(_SHORTLIST, "value")
         candidates = [(int(row.layer), int(row.head)) for row in best.itertuples()]
     else:
         candidates = [
             (sites.index(layer, cfg.n_layers, "layer"), sites.index(head, cfg.n_heads, "head"))
         ]
-    directions = _directions(subject)
-    layer, head, strength = _widest(subject, candidates, directions)
-    triplets = _triplets(subject, TEST_SEED)
-    heads, mlps = (_patched(subject, triplets, over) for over in ("head", "mlp"))
+    directions = _directions(context)
+    layer, head, strength = _widest(context, candidates, directions)
+    triplets = _triplets(context, TEST_SEED)
+    heads, mlps = (_patched(context, triplets, over) for over in ("head", "mlp"))
     return [
-        *_steering(subject, layer, head, directions, strength),
+        *_steering(context, layer, head, directions, strength),
         findings.grid(
             "heads",
             "Three games differ in one move, which makes the game Classic, makes it NoMidFlip, or "
@@ -65,66 +67,69 @@ def routing(subject: Subject, *, layer: int | None = None, head: int | None = No
             by="site",
             y="difference",
         ),
-        _origin(subject),
+        _origin(context),
     ]
 
 
-def _patched(subject: Subject, triplets: list[Forks], over: str) -> pd.DataFrame:
+def _patched(context: StudyContext, triplets: list[AmbiguousPrefixes], over: str) -> pd.DataFrame:
     *settled, still_open = triplets
 
     def metric(logits: Tensor) -> Tensor:
         return share(still_open, logits[:, -1])
 
     classic, other = (
-        patch(subject.model, source.games, still_open.games, metric, over=over, by_pos=False)
+        patch(context.model, source.games, still_open.games, metric, over=over, by_pos=False)
         for source in settled
     )
     return stats.means((other._by_game - classic._by_game).numpy(), other._axes)
 
 
-def _triplets(subject: Subject, seed: int) -> list[Forks]:
+def _triplets(context: StudyContext, seed: int) -> list[AmbiguousPrefixes]:
     """Games that part at one move, Classic's, NoMidFlip's or a shared one, and then go on alike."""
-    rng, n = np.random.default_rng(seed), subject.n // 2
-    forks = subject.forks(seed, range(6, subject.world.n_ctx // 2), 10 * n)
-    three = [forks.after(moves, rng) for moves in (forks.only[:, 0], forks.only[:, 1], forks.both)]
+    rng, n = np.random.default_rng(seed), context.n // 2
+    prefixes = context.ambiguous_prefixes(seed, range(6, context.world.n_ctx // 2), 10 * n)
+    three = [
+        prefixes.after(moves, rng)
+        for moves in (prefixes.only[:, 0], prefixes.only[:, 1], prefixes.both)
+    ]
     for step in range(_MOVES_AFTER_THE_FORK):
         allowed = three[0].both & three[1].both & three[2].both
         three = [one.after(allowed, np.random.default_rng([seed, step])) for one in three]
-    whole = three[2].lengths == forks.lengths + 1 + _MOVES_AFTER_THE_FORK
+    whole = three[2].lengths == prefixes.lengths + 1 + _MOVES_AFTER_THE_FORK
     rows = np.sort(rng.permutation(np.flatnonzero(whole & three[2].disputed))[:n])
     return [one[rows] for one in three]
 
 
-def _directions(subject: Subject) -> Float[Tensor, "layer head d_head"]:
+def _directions(context: StudyContext) -> Float[Tensor, "layer head d_head"]:
     """Each head's mean output where the game is known to be NoMidFlip, less where it is Classic."""
-    games, points = subject.games(FIT_SEED, 2 * subject.n_fit), sites.resolve(subject.model, "z")
+    games, points = context.games(FIT_SEED, 2 * context.n_fit), sites.resolve(context.model, "z")
     posterior, found = belief(games).values, []
     for settled in (posterior == 1, posterior == 0):
         rows = settled.any(1)
-        found.append(mean_activation(subject.model, games.tokens[rows], settled[rows], points))
+        found.append(mean_activation(context.model, games.tokens[rows], settled[rows], points))
     return found[0] - found[1]
 
 
 def _steered(
-    subject: Subject, forks: Forks, layer: int, head: int, vector: Tensor
+    context: StudyContext, prefixes: AmbiguousPrefixes, layer: int, head: int, vector: Tensor
 ) -> Float[Tensor, "2 game"]:
     """NoMidFlip's share, and the probability on moves that either variant allows."""
-    with steer(subject.model, layer=layer, head=head, direction=vector):
-        logits = subject.logits(forks)
-    legal_mass = (logits.softmax(1) * torch.from_numpy(forks.legal.any(1))).sum(1)
-    return torch.stack([share(forks, logits), legal_mass])
+    with steer(context.model, layer=layer, head=head, direction=vector):
+        logits = context.logits(prefixes)
+    legal_mass = (logits.softmax(1) * torch.from_numpy(prefixes.legal.any(1))).sum(1)
+    return torch.stack([share(prefixes, logits), legal_mass])
 
 
 def _widest(
-    subject: Subject, candidates: list[tuple[int, int]], directions: Tensor
+    context: StudyContext, candidates: list[tuple[int, int]], directions: Tensor
 ) -> tuple[int, int, int]:
     """The head and strength with the widest span, of those that leave the model playing legally."""
-    forks = subject.forks(TUNE_SEED, n=subject.n // 3)
-    floor = _LEGAL_MASS_KEPT * _steered(subject, forks, 0, 0, 0 * directions[0, 0])[1].mean()
+    prefixes = context.ambiguous_prefixes(TUNE_SEED, n=context.n // 3)
+    floor = _LEGAL_MASS_KEPT * _steered(context, prefixes, 0, 0, 0 * directions[0, 0])[1].mean()
     spans = {(*candidates[0], _STRENGTHS[0]): -torch.inf}
     for (layer, head), strength in product(candidates, _STRENGTHS):
         down, up = (
-            _steered(subject, forks, layer, head, s * directions[layer, head]).mean(1)
+            _steered(context, prefixes, layer, head, s * directions[layer, head]).mean(1)
             for s in (-strength, strength)
         )
         if min(down[1], up[1]) >= floor:
@@ -133,27 +138,27 @@ def _widest(
 
 
 def _steering(
-    subject: Subject, layer: int, head: int, directions: Tensor, strength: int
+    context: StudyContext, layer: int, head: int, directions: Tensor, strength: int
 ) -> list[Panel]:
-    forks, name = subject.forks(TEST_SEED), f"layer {layer}, head {head}"
+    prefixes, name = context.ambiguous_prefixes(TEST_SEED), f"layer {layer}, head {head}"
     direction, doses = directions[layer, head], strength * np.linspace(-1, 1, 7)
     noise = torch.randn(direction.shape, generator=torch.Generator().manual_seed(0))
     arms = {name: direction, "random direction": F.normalize(noise, dim=0) * direction.norm()}
     runs = {
         arm: torch.stack(
-            [_steered(subject, forks, layer, head, dose * vector) for dose in doses], 2
+            [_steered(context, prefixes, layer, head, dose * vector) for dose in doses], 2
         )
         for arm, vector in arms.items()
     }
     spans = {arm: run[0, :, -1] - run[0, :, 0] for arm, run in runs.items()}
 
-    few, others = forks[::4], {}
-    for cell in product(subject.layers, range(directions.shape[1])):
+    few, others = prefixes[::4], {}
+    for cell in product(context.layers, range(directions.shape[1])):
         down, up = (
-            _steered(subject, few, *cell, s * directions[cell])[0] for s in (-strength, strength)
+            _steered(context, few, *cell, s * directions[cell])[0] for s in (-strength, strength)
         )
         others[cell] = up - down
-    axes = {"layer": subject.layers, "head": range(directions.shape[1])}
+    axes = {"layer": context.layers, "head": range(directions.shape[1])}
     every = stats.means(torch.stack([*others.values()], 1).numpy(), axes)
     del others[layer, head]
     rival = max(others, key=lambda cell: float(others[cell].mean()))
@@ -196,11 +201,11 @@ def _steering(
     ]
 
 
-def _origin(subject: Subject) -> Panel:
+def _origin(context: StudyContext) -> Panel:
     model, fitted, games = (
-        subject.model,
-        subject.games(FIT_SEED, 2 * subject.n_fit),
-        subject.games(TEST_SEED),
+        context.model,
+        context.games(FIT_SEED, 2 * context.n_fit),
+        context.games(TEST_SEED),
     )
     scores = {
         site: only(

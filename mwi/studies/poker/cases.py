@@ -13,8 +13,8 @@ from jaxtyping import Bool, Float, Int, Num, Shaped
 from torch import Tensor
 
 from mwi import inputs, stats
-from mwi.hooks import capture, sites
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core import capture, sites
+from mwi.hooks.core.sites import Hookable
 from mwi.worlds.base import Episodes, Target
 from mwi.worlds.poker import vocab
 from mwi.worlds.poker.vocab import ACTION, CARD, HOLE, ME

@@ -13,9 +13,9 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from mwi import stats
-from mwi.hooks.controls import untrained
-from mwi.hooks.probes import Probe
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core.controls import untrained
+from mwi.hooks.core.sites import Hookable
+from mwi.hooks.probes.probe import Probe
 from mwi.studies.poker import readout, scores
 from mwi.studies.poker.cases import Cases
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED, Episodes

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from mwi import stats
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core.sites import Hookable
 from mwi.studies.findings import Panel, curves
 from mwi.studies.poker.cases import Cases
 from mwi.studies.poker.decoding import MODEL, RAW, UNTRAINED, Decoded, vectors

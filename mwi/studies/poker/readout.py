@@ -14,9 +14,9 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 
-from mwi.hooks.probe_training import train_probe
-from mwi.hooks.probes import Probe
-from mwi.hooks.wrapping import Wrapped, wrap
+from mwi.hooks.core.wrapping import Wrapped, wrap
+from mwi.hooks.probes.probe import Probe
+from mwi.hooks.probes.training import train_probe
 from mwi.worlds.base import Target
 
 _L2 = 0.1

@@ -13,13 +13,14 @@ import torch
 from jaxtyping import Float
 
 from mwi import inputs, stats
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core.sites import Hookable
 from mwi.studies.poker import readout
 from mwi.studies.poker.cases import Cases
 from mwi.studies.poker.decoding import HANDS, MODEL, TASKS, UNTRAINED, Decoded, decode, vectors
 from mwi.studies.poker.updating import strength
 from mwi.worlds.base import Episodes, Target
-from mwi.worlds.poker import vocab, writing
+from mwi.worlds.poker import vocab
+from mwi.worlds.poker.io import writing
 from mwi.worlds.poker.observer import N_BUCKETS
 from mwi.worlds.poker.world import Hands, Holdem
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mwi.studies import pages
+from mwi.studies.html import pages
 from mwi.studies.poker.replay import Replay
 from mwi.viz import hand as draw
 from mwi.worlds.poker import vocab
@@ -17,7 +17,7 @@ def render(replay: Replay) -> str:
         "belief": draw.beliefs(steps, BUCKETS, replay.beliefs),
     }
     return pages.render(
-        "poker/replay.html",
+        "replay.html",
         replay=replay,
         actions=actions.rename(columns=lambda name: name.replace("_", " ")),
         words=[vocab.VOCAB[token] for token in tokens if token != vocab.PAD],

@@ -14,10 +14,10 @@ from scipy.special import rel_entr
 from torch import Tensor
 
 from mwi import inputs, stats
-from mwi.hooks.controls import untrained
-from mwi.hooks.probes import Probe
-from mwi.hooks.sites import Hookable
-from mwi.hooks.steering import steer
+from mwi.hooks.core.controls import untrained
+from mwi.hooks.core.sites import Hookable
+from mwi.hooks.probes.probe import Probe
+from mwi.hooks.steering.directions import steer
 from mwi.studies.findings import Panel, curves
 from mwi.studies.poker import readout
 from mwi.studies.poker.cases import Cases

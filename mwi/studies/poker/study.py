@@ -11,8 +11,8 @@ import torch
 from scipy.special import rel_entr
 
 from mwi import inputs, stats
-from mwi.hooks.controls import untrained
-from mwi.hooks.sites import Hookable
+from mwi.hooks.core.controls import untrained
+from mwi.hooks.core.sites import Hookable
 from mwi.models.hooked import load
 from mwi.studies.findings import Panel, bars, curves
 from mwi.studies.poker import geometry, scores, steering, updating

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from mwi.inputs import cut
-from mwi.train.recipe import Recipe
+from mwi.train.gpt.recipe import Recipe
 from mwi.worlds.base import Episodes, World
 
 _TRAINING_SEEDS = 2**62  # far above any seed that people type, so that their games are held out

@@ -8,8 +8,8 @@ from typing import Any
 
 from mwi import inputs
 from mwi.evaluation import METRICS, evaluate
-from mwi.train.tied import TiedGPT
-from mwi.train.trainer import Trainer
+from mwi.models.tied import TiedGPT
+from mwi.train.gpt.trainer import Trainer
 from mwi.worlds.base import TEST_SEED, Episodes
 from mwi.worlds.othello.world import Othello
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from mwi import inputs
-from mwi.train.recipe import Recipe
+from mwi.train.gpt.recipe import Recipe
 from mwi.worlds.base import Episodes, World
 
 _HELD_OUT, _PASSES, _FEWEST_STEPS = 0.1, 20, 50

@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from mwi.models import checkpoint
+from mwi.models.catalogue import locate
 from mwi.store import Format, check_writable
-from mwi.train import checkpoint, recorded, team
-from mwi.train.card import describe
-from mwi.train.recipe import Recipe, preset_for
-from mwi.train.shelf import locate
-from mwi.train.trainer import Trainer
+from mwi.train.gpt import distributed, recorded
+from mwi.train.gpt.card import describe
+from mwi.train.gpt.recipe import Recipe, preset_for
+from mwi.train.gpt.trainer import Trainer
 from mwi.worlds import registry
 from mwi.worlds.base import Episodes, World
 
@@ -84,12 +85,12 @@ def train_model(
         command = f"mwi.train_model(world, out, {options})"
     revision = 1 if start is None else start.card["revision"] + 1
 
-    with team.joined(_device(device)) as own_device:
+    with distributed.joined(_device(device)) as own_device:
         trainer = Trainer(recipe, world, seed, own_device, fitted)
         if start is not None:
             _go_on_from(start, trainer)
         seconds = _train(trainer, out, run)
-        if team.leads():
+        if distributed.leads():
             weights = _as_stored(trainer, half)
             card = {**run, "revision": revision, "command": command}
             earlier = [] if start is None else start.card["notes"]
@@ -131,14 +132,14 @@ def _train(trainer: Trainer, out: Path, run: dict[str, Any]) -> list[float]:
     wall, cpu = time.monotonic() - seconds[0], time.process_time() - seconds[1]
     done, steps, due, recent = trainer.steps_done, trainer.recipe.steps, 0.0, None
     title = f"{run['world']}, resuming" if done else run["world"]
-    shown = {"mininterval": 1 if os.isatty(2) else 5, "disable": not team.leads()}
+    shown = {"mininterval": 1 if os.isatty(2) else 5, "disable": not distributed.leads()}
     with tqdm(desc=title, total=steps, initial=done, **shown) as bar:
         for loss in trainer.steps():
             recent = loss if recent is None else 0.98 * recent + 0.02 * loss
             bar.set_postfix(loss=f"{recent:.4f}", refresh=False)
             bar.update()
             now = time.monotonic()
-            if team.leads() and (now >= due or trainer.steps_done == steps):
+            if distributed.leads() and (now >= due or trainer.steps_done == steps):
                 seconds = [now - wall, time.process_time() - cpu]
                 _SNAPSHOT.write_tensors(snapshot, trainer.state(), {"run": run, "seconds": seconds})
                 # However large the model, saving takes at most 1% of the time.

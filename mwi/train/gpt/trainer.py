@@ -12,13 +12,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mwi.train import team
-from mwi.train.batches import draw
-from mwi.train.config import Config
-from mwi.train.muon import Muon
-from mwi.train.plain import PlainGPT
-from mwi.train.recipe import Recipe
-from mwi.train.tied import TiedGPT
+from mwi.models.config import Config
+from mwi.models.gpt import PlainGPT
+from mwi.models.tied import TiedGPT
+from mwi.train.gpt import distributed
+from mwi.train.gpt.batches import draw
+from mwi.train.gpt.muon import Muon
+from mwi.train.gpt.recipe import Recipe
 from mwi.worlds.base import Episodes, World
 
 MAX_SEED = 2**30 - 1
@@ -76,15 +76,17 @@ class Trainer:
                 arrays = draw(self.recipe, self.world, self.seed, self.steps_done, self.recorded)
                 tokens, *rest = (torch.tensor(array, device=self.device) for array in arrays)
                 size = self.recipe.shard_tokens if tokens.is_cpu else _GPU_SHARD_TOKENS
-                n_shards = min(len(tokens), max(math.ceil(tokens.numel() / size), team.size()))
-                shards = [team.share(t.tensor_split(n_shards)) for t in (tokens, *rest)]
+                n_shards = min(
+                    len(tokens), max(math.ceil(tokens.numel() / size), distributed.size())
+                )
+                shards = [distributed.share(t.tensor_split(n_shards)) for t in (tokens, *rest)]
 
                 # The shards are fixed and summed in order, so the thread count changes nothing.
                 results = pool.map(self._loss_and_gradients, *shards)
                 total = next(results, None) or [*map(torch.zeros_like, [rest[0].sum(), *weights])]
                 for result in results:
                     torch._foreach_add_(total, result)
-                loss, *gradients = team.summed(total)
+                loss, *gradients = distributed.summed(total)
                 if not loss.isfinite():
                     raise FloatingPointError(f"training diverged at step {self.steps_done + 1}")
 

@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Float32
 
 from mwi.reservoirs.policy import Policy
-from mwi.reservoirs.tasks import Envs
-from mwi.train.ppo.layers import Batch, Vector, f32, kernel
-from mwi.train.ppo.mirror import Mirror
+from mwi.reservoirs.tasks.envs import Envs
+from mwi.train.ppo.numba_policy.layers import Batch, Vector, f32, kernel
+from mwi.train.ppo.numba_policy.policy import NumbaPolicy
 
 PerStep = Float[np.ndarray, "step env"]
 
@@ -50,7 +50,7 @@ class Rollout(NamedTuple):
 
 class PPO:
     def __init__(self, policy: Policy, envs: Envs, settings: Settings) -> None:
-        self.net, self.envs, self.settings = Mirror(policy), envs, settings
+        self.net, self.envs, self.settings = NumbaPolicy(policy), envs, settings
         self.discrete = policy.spaces.discrete
         self.moments = np.zeros((2, len(self.net.weights)), dtype=f32)
         self.updates = 0

@@ -17,13 +17,13 @@ import torch
 from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
+from mwi.models import agent_file
 from mwi.reservoirs import catalogue
-from mwi.reservoirs.classic import copies
-from mwi.reservoirs.play import TEST_SEED, Player, play, random_player
 from mwi.reservoirs.policy import Policy
-from mwi.reservoirs.suite import CLASSIC, TASKS
+from mwi.reservoirs.tasks.classic import make_envs
+from mwi.reservoirs.tasks.play import TEST_SEED, Player, play, random_player
+from mwi.reservoirs.tasks.suite import CLASSIC, TASKS
 from mwi.store import Format, check_writable, fingerprint
-from mwi.train.ppo import agent_file
 from mwi.train.ppo.algorithm import PPO, Settings
 
 SNAPSHOT_FILE = "resume.safetensors"
@@ -69,7 +69,7 @@ def train_agent(
         names = f"--reservoir {shlex.quote(str(reservoir))} --task {shlex.quote(task)}"
         command = f"mwi train {names} --steps {steps} --seed {seed}"
     # The matrices are too small to share between cores, and idle threads would spin.
-    with threadpool_limits(1), closing(copies(task, settings.n_envs)) as envs:
+    with threadpool_limits(1), closing(make_envs(task, settings.n_envs)) as envs:
         policy = Policy(system, envs.spaces, seed=seed)
         ppo = PPO(policy, envs, settings)
         progress = _train(ppo, policy, path.with_name(SNAPSHOT_FILE), run)
@@ -97,7 +97,7 @@ def whole_rollouts(steps: int) -> int:
 
 def returns(player: Player, task: str, seed: int = TEST_SEED) -> list[float]:
     """Of episodes that no training sees: 100 of a classic-control task, and 10 of any other."""
-    played = play(player, copies(task, 100 if task in CLASSIC else 10), seed)
+    played = play(player, make_envs(task, 100 if task in CLASSIC else 10), seed)
     return played.returns.round(3).tolist()
 
 

@@ -15,7 +15,7 @@ _WALKS_PER_ROUND, _ROUNDS = 2000, 25
 
 
 @dataclass(frozen=True, eq=False)
-class Forks:
+class AmbiguousPrefixes:
     """Prefixes of a mixture of two variants, and the moves that each allows next."""
 
     games: Episodes
@@ -23,14 +23,14 @@ class Forks:
     """For a variant that is ruled out, on the board that it would have had."""
 
     @classmethod
-    def at_end(cls, world: Othello, tokens: Int[np.ndarray, "game pos"]) -> Forks:
+    def at_end(cls, world: Othello, tokens: Int[np.ndarray, "game pos"]) -> AmbiguousPrefixes:
         tokens = tokens[:, : (tokens != PAD).sum(1).max()]
         games = Episodes(world, tokens, mask := tokens != PAD)
         ends = np.arange(len(tokens)), mask.sum(1) - 1
         legal = [v.legal_tokens(v.legal_regardless(tokens)[ends]) for v in world._variants]
         return cls(games, np.stack(legal, 1))
 
-    def __getitem__(self, rows: slice | np.ndarray) -> Forks:
+    def __getitem__(self, rows: slice | np.ndarray) -> AmbiguousPrefixes:
         assert isinstance(self.games.world, Othello)
         return self.at_end(self.games.world, self.games.tokens[rows])
 
@@ -59,7 +59,9 @@ class Forks:
     def posterior(self) -> Float[np.ndarray, "game 2"]:
         return self.last(self.games.labels("posterior"))
 
-    def after(self, allowed: Bool[np.ndarray, "game vocab"], rng: np.random.Generator) -> Forks:
+    def after(
+        self, allowed: Bool[np.ndarray, "game vocab"], rng: np.random.Generator
+    ) -> AmbiguousPrefixes:
         """One move on, drawn from `allowed`. A game with none stays as it is."""
         assert isinstance(self.games.world, Othello)
         tokens = np.pad(self.games.tokens, [(0, 0), (0, 1)])
@@ -72,7 +74,7 @@ def _pick(allowed: Bool[np.ndarray, "game vocab"], rng: np.random.Generator) -> 
     return (allowed * (1 + rng.random(allowed.shape))).argmax(1)
 
 
-def forks(world: Othello, n: int, lengths: range, seed: int) -> Forks:
+def ambiguous_prefixes(world: Othello, n: int, lengths: range, seed: int) -> AmbiguousPrefixes:
     """`n` independent prefixes of uniform play among the moves that both variants allow.
 
     Each is cut at a random length at which the two disagree. They are sorted by length.
@@ -95,7 +97,9 @@ def forks(world: Othello, n: int, lengths: range, seed: int) -> Forks:
         tokens[np.arange(lengths[-1]) > keys.argmin(1)[:, None]] = PAD
         drawn = np.argsort(keys.min(1))[: forked.any(1).sum()]
         if len(found := np.vstack([found, tokens[drawn]])[:n]) == n:
-            return Forks.at_end(world, found[np.argsort((found != PAD).sum(1), kind="stable")])
+            return AmbiguousPrefixes.at_end(
+                world, found[np.argsort((found != PAD).sum(1), kind="stable")]
+            )
     raise ValueError(
         f"{world.name} gave only {len(found)} of {n} prefixes that both variants allow"
     )

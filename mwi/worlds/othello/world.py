@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from mwi.choices import require_one_of
 from mwi.worlds.base import Episodes, Target, World, check_sample, token_array
-from mwi.worlds.othello import reading
+from mwi.worlds.othello.io import reading
 from mwi.worlds.othello.variants import CLASSES, PAD, Replay, Variant
 
 SMALL = "-6x6"

@@ -80,7 +80,7 @@ class Holdem(World):
 
         By default that is the first seat whose cards are known; `"all"` takes each such seat.
         """
-        from mwi.worlds.poker import reading
+        from mwi.worlds.poker.io import reading
 
         tokens, origins, sources, skipped = reading.read(
             Path(path).expanduser(), seat, skip_invalid
@@ -89,7 +89,7 @@ class Holdem(World):
 
     def write(self, games: Episodes, path: str | os.PathLike[str]) -> None:
         """Write the whole hands behind `games`, all seats' cards included, as `.phh` or `.phhs`."""
-        from mwi.worlds.poker import writing
+        from mwi.worlds.poker.io import writing
 
         if not isinstance(games, Hands) or games._sources is None:
             raise ValueError("tokens lose cards and amounts; write hands that were sampled or read")

@@ -7,8 +7,9 @@ from pokerkit import HandHistory
 from scipy.special import rel_entr, softmax
 
 import mwi
-from mwi.worlds.poker import equity, simulate, vocab, writing
+from mwi.worlds.poker import equity, simulate, vocab
 from mwi.worlds.poker.cards import BIT, HOLDING, HOLDINGS, NAMES
+from mwi.worlds.poker.io import writing
 from mwi.worlds.poker.vocab import ACTION, CARD, ME, SHOW, TOKEN
 
 WORLD = mwi.world("holdem")

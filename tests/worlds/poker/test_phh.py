@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pokerkit import HandHistory
 
 import mwi
-from mwi.worlds.poker import reading
+from mwi.worlds.poker.io import reading
 
 WORLD = mwi.world("holdem")
 TABLE = """variant = 'NT'

@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from jaxtyping import Float, Float32
 from torch import Tensor
 
-from mwi.train.config import Config
-from mwi.train.kernels import (
+from mwi.models.config import Config
+from mwi.models.symmetry import ORDER
+from mwi.train.gpt.cpu_kernels.operations import (
     COLUMNS,
     ROWS,
     Stream,
@@ -32,8 +33,7 @@ from mwi.train.kernels import (
     normalise,
     to_plain,
 )
-from mwi.train.lanes import WIDTH
-from mwi.train.symmetry import ORDER
+from mwi.train.gpt.cpu_kernels.simd import WIDTH
 
 
 class _Maps(NamedTuple):

@@ -12,9 +12,9 @@ from jaxtyping import Float32
 from numba import njit
 from numpy.lib.stride_tricks import as_strided
 
-from mwi.train.config import EPS
-from mwi.train.lanes import WIDTH, Lanes, across, load, maximum, splat, store
-from mwi.train.symmetry import FOURIER, ORDER
+from mwi.models.config import EPS
+from mwi.models.symmetry import FOURIER, ORDER
+from mwi.train.gpt.cpu_kernels.simd import WIDTH, Lanes, across, load, maximum, splat, store
 
 Stream = Float32[np.ndarray, "pos d"]
 Vectors = Float32[np.ndarray, "row column lane"]

@@ -9,11 +9,11 @@ import torch
 from jaxtyping import Float32
 from torch import nn
 
-from mwi.reservoirs.compiled import Compiled
 from mwi.reservoirs.dynamics import Equations, Network, Reservoir
-from mwi.reservoirs.play import Player
+from mwi.reservoirs.equations.compiled import Compiled
 from mwi.reservoirs.policy import Policy
-from mwi.train.ppo.layers import (
+from mwi.reservoirs.tasks.play import Player
+from mwi.train.ppo.numba_policy.layers import (
     Chain,
     Layer,
     Linear,
@@ -29,7 +29,7 @@ from mwi.train.ppo.layers import (
 _LAYERS_BEFORE = {"state": 1, "rates": 2}
 
 
-class Mirror:
+class NumbaPolicy:
     """The whole policy. Its trained parameters and their gradients become views of two vectors."""
 
     def __init__(self, policy: Policy) -> None:

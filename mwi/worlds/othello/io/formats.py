@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from mwi.worlds.othello import tables
-from mwi.worlds.othello.notation import MAX_PLIES, Line, is_prose, parse
+from mwi.worlds.othello.io import tables
+from mwi.worlds.othello.io.notation import MAX_PLIES, Line, is_prose, parse
 
 MAX_BYTES = 32 * 2**20
 MAX_LINES = 1_000_000

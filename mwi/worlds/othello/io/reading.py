@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Int, Shaped
 
 from mwi.worlds.base import padded
-from mwi.worlds.othello import formats
-from mwi.worlds.othello.notation import MAX_PLIES, Line
+from mwi.worlds.othello.io import formats
+from mwi.worlds.othello.io.notation import MAX_PLIES, Line
 from mwi.worlds.othello.variants import PAD, Variant
 
 _LINES_THAT_SHOW_THE_LAYOUT = 200

@@ -8,7 +8,7 @@ import re
 from dataclasses import replace
 from itertools import islice
 
-from mwi.worlds.othello.notation import Line, count_squares, parse
+from mwi.worlds.othello.io.notation import Line, count_squares, parse
 
 _GAME = re.compile(r"(game)?(moves?(list|sequence|string|text)?|transcript|sequence|tokens?)")
 _PLY = re.compile(r"(move|ply|token|m|t)\d+")

@@ -15,7 +15,7 @@ from jaxtyping import Int, Shaped
 from tqdm.auto import tqdm
 
 from mwi.worlds.base import padded
-from mwi.worlds.poker import history, viewing
+from mwi.worlds.poker.io import history, viewing
 from mwi.worlds.poker.vocab import MAX_SEATS
 
 SUFFIXES = (".phh", ".phhs")

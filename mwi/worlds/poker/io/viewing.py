@@ -6,7 +6,7 @@ import math
 
 from mwi.worlds.poker import cards, vocab
 from mwi.worlds.poker.betting import ALLIN, CALL, FOLD, PERCENT
-from mwi.worlds.poker.history import Cards, History, Move
+from mwi.worlds.poker.io.history import Cards, History, Move
 from mwi.worlds.poker.simulate import DEALT
 from mwi.worlds.poker.vocab import ACTION, CARD, END, MUCK, STACKS
 

@@ -1,0 +1,1 @@
+"""Finding the components that matter: activation patching, ablation and paths."""

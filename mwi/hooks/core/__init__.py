@@ -1,0 +1,1 @@
+"""What every tool stands on: sites, hooks, activations, edits, metrics and results."""

@@ -1,0 +1,1 @@
+"""Dictionaries of features, such as sparse autoencoders, scored against the truth."""

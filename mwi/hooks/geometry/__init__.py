@@ -1,0 +1,1 @@
+"""Comparing two representations: rotations, similarity and angles."""

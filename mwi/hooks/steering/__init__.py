@@ -1,0 +1,1 @@
+"""Changing activations along a direction, and measuring what follows."""

@@ -1,0 +1,1 @@
+"""The tasks that agents play, and playing them."""

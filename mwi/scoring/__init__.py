@@ -1,0 +1,1 @@
+"""Methods, scored against a world's true state."""

@@ -1,0 +1,1 @@
+"""The templates of the reports, and what fills them in."""

@@ -1,0 +1,1 @@
+"""Training a GPT on a world's games."""

@@ -1,0 +1,1 @@
+"""Reading Othello games from the files that people keep them in."""

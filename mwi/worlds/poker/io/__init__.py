@@ -1,0 +1,1 @@
+"""Reading and writing poker hands in the PHH format."""
