@@ -8,83 +8,121 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mwi.dialogue.turns import talk as talk
+    from mwi.evaluation import Evaluation as Evaluation
     from mwi.evaluation import evaluate as evaluate
     from mwi.explorer.widget import explore as explore
+    from mwi.hooks.circuits.effects import Effects as Effects
     from mwi.hooks.circuits.patching import ablate as ablate
     from mwi.hooks.circuits.patching import patch as patch
     from mwi.hooks.circuits.paths import path_patch as path_patch
+    from mwi.hooks.core.activations import activations as activations
+    from mwi.hooks.core.activations import stream_activations as stream_activations
     from mwi.hooks.core.checks import check_sites as check_sites
+    from mwi.hooks.core.controls import untrained as untrained
+    from mwi.hooks.core.edits import edit as edit
     from mwi.hooks.core.wrapping import wrap as wrap
+    from mwi.hooks.features.dictionaries import DictionaryScore as DictionaryScore
     from mwi.hooks.features.dictionaries import score_dictionary as score_dictionary
+    from mwi.hooks.geometry.alignment import Alignment as Alignment
     from mwi.hooks.geometry.alignment import align as align
     from mwi.hooks.geometry.alignment import procrustes as procrustes
     from mwi.hooks.geometry.alignment import rotate as rotate
     from mwi.hooks.geometry.similarity import cka as cka
     from mwi.hooks.geometry.similarity import principal_angles as principal_angles
-    from mwi.hooks.probes.probe import load_probe as load_probe
-    from mwi.hooks.probes.training import evaluate_probe as evaluate_probe
+    from mwi.hooks.probes.held_out import ProbeEvaluation as ProbeEvaluation
+    from mwi.hooks.probes.held_out import evaluate_probe as evaluate_probe
+    from mwi.hooks.probes.probe import Probe as Probe
+    from mwi.hooks.probes.probe_score import ProbeScore as ProbeScore
+    from mwi.hooks.probes.regression_score import RegressionScore as RegressionScore
+    from mwi.hooks.probes.stored import load_probe as load_probe
+    from mwi.hooks.probes.training import fit_probe as fit_probe
     from mwi.hooks.probes.training import train_probe as train_probe
     from mwi.hooks.steering.directions import mean_difference as mean_difference
     from mwi.hooks.steering.directions import steer as steer
     from mwi.hooks.steering.interventions import intervene as intervene
     from mwi.hooks.steering.knockouts import knock_out as knock_out
+    from mwi.hooks.steering.responses import Response as Response
     from mwi.hooks.steering.responses import cross_probe as cross_probe
     from mwi.hooks.steering.responses import dose_response as dose_response
     from mwi.models.agent_loader import load_agent as load_agent
-    from mwi.models.bridge import load_bridge as load_bridge
-    from mwi.models.hooked import load as load
+    from mwi.models.loading import load as load
+    from mwi.models.loading import load_bridge as load_bridge
     from mwi.reservoirs.catalogue import reservoir as reservoir
+    from mwi.results import Result as Result
+    from mwi.scoring.board_edits import EditScore as EditScore
     from mwi.scoring.board_edits import score_edits as score_edits
     from mwi.studies.catalogue import study as study
+    from mwi.studies.findings import Study as Study
     from mwi.studies.findings import load_study as load_study
     from mwi.studies.grid import run_grid as run_grid
+    from mwi.train.gpt.recipe import Recipe as Recipe
     from mwi.train.gpt.run import train_model as train_model
     from mwi.train.ppo.run import train_agent as train_agent
     from mwi.worlds.base import Episodes as Episodes
     from mwi.worlds.base import Target as Target
     from mwi.worlds.base import World as World
-    from mwi.worlds.registry import mixture as mixture
+    from mwi.worlds.othello.names import mixture as mixture
+    from mwi.worlds.registry import register_world as register_world
     from mwi.worlds.registry import world as world
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 _MODULES = {
+    "Alignment": "hooks.geometry.alignment",
+    "DictionaryScore": "hooks.features.dictionaries",
+    "EditScore": "scoring.board_edits",
+    "Effects": "hooks.circuits.effects",
     "Episodes": "worlds.base",
+    "Evaluation": "evaluation",
+    "Probe": "hooks.probes.probe",
+    "ProbeEvaluation": "hooks.probes.held_out",
+    "ProbeScore": "hooks.probes.probe_score",
+    "Recipe": "train.gpt.recipe",
+    "RegressionScore": "hooks.probes.regression_score",
+    "Response": "hooks.steering.responses",
+    "Result": "results",
+    "Study": "studies.findings",
     "Target": "worlds.base",
     "World": "worlds.base",
     "ablate": "hooks.circuits.patching",
+    "activations": "hooks.core.activations",
     "align": "hooks.geometry.alignment",
     "check_sites": "hooks.core.checks",
     "cka": "hooks.geometry.similarity",
     "cross_probe": "hooks.steering.responses",
     "dose_response": "hooks.steering.responses",
+    "edit": "hooks.core.edits",
     "evaluate": "evaluation",
-    "evaluate_probe": "hooks.probes.training",
+    "evaluate_probe": "hooks.probes.held_out",
     "explore": "explorer.widget",
+    "fit_probe": "hooks.probes.training",
     "intervene": "hooks.steering.interventions",
     "knock_out": "hooks.steering.knockouts",
-    "load": "models.hooked",
+    "load": "models.loading",
     "load_agent": "models.agent_loader",
-    "load_bridge": "models.bridge",
-    "load_probe": "hooks.probes.probe",
+    "load_bridge": "models.loading",
+    "load_probe": "hooks.probes.stored",
     "load_study": "studies.findings",
     "mean_difference": "hooks.steering.directions",
-    "mixture": "worlds.registry",
+    "mixture": "worlds.othello.names",
     "patch": "hooks.circuits.patching",
     "path_patch": "hooks.circuits.paths",
     "principal_angles": "hooks.geometry.similarity",
     "procrustes": "hooks.geometry.alignment",
+    "register_world": "worlds.registry",
     "reservoir": "reservoirs.catalogue",
     "rotate": "hooks.geometry.alignment",
     "run_grid": "studies.grid",
     "score_dictionary": "hooks.features.dictionaries",
     "score_edits": "scoring.board_edits",
     "steer": "hooks.steering.directions",
+    "stream_activations": "hooks.core.activations",
     "study": "studies.catalogue",
     "talk": "dialogue.turns",
     "train_agent": "train.ppo.run",
     "train_model": "train.gpt.run",
     "train_probe": "hooks.probes.training",
+    "untrained": "hooks.core.controls",
     "world": "worlds.registry",
     "wrap": "hooks.core.wrapping",
 }

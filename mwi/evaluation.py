@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,27 +12,47 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mwi import inputs, stats
+from mwi import inputs, results, stats
+from mwi.results import Panel, Result
 from mwi.worlds.base import Episodes, World
-from mwi.worlds.othello.world import Othello
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 METRICS = ("alpha", "top1_legal", "legal_mass", "kl")
 _ALL = (*METRICS, "loss")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Evaluation:
-    """Means over the scored positions: those with a next token that fit the model's context."""
+class Evaluation(Result):
+    """How well a model predicts the next token. `evaluate` returns it.
+
+    The scores are means over every position that has a next token and fits the model's context.
+    Below, p is the world's exact distribution of the next token, and q is the model's. In a world
+    that has no exact distribution, all but `loss` are NaN.
+
+    Attributes:
+        alpha: `1 - KL(p, q) / KL(p, uniform)`. It is 1 for an exact predictor and 0 for a uniform
+            guess, and can be negative.
+        top1_legal: How often the model's likeliest token is a legal move.
+        legal_mass: The probability that the model puts on legal moves.
+        kl: `KL(p, q)`, in nats.
+        loss: The cross-entropy on the tokens that were played, in nats.
+        intervals: For each of those five names, the two ends of its 95% interval.
+        games: How many games were scored.
+        positions: How many predictions were scored.
+        positions_past_context: How many were left out, as they do not fit the context.
+
+    Examples:
+        >>> scores = mwi.evaluate(mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(5))
+        >>> scores.positions, scores.alpha > 0.98
+        (155, True)
+
+    Guide: [predictions](hooks.md#predictions).
+    """
 
     alpha: float
     top1_legal: float
     legal_mass: float
     kl: float
     loss: float
-    """On the tokens played, in nats. The others are NaN without an exact distribution."""
     intervals: dict[str, tuple[float, float]]
     games: int
     positions: int
@@ -46,24 +66,25 @@ class Evaluation:
         axes = {"metric": _ALL, "move": range(1, self._scored.shape[1] + 1)}
         return stats.table(self._scores, self._scored[:, None], axes)
 
-    def plot(self) -> Figure:
-        from mwi.viz.charts import curves
+    @property
+    def caption(self) -> str:
+        scored = f"Next-token predictions at {self.positions:,} positions of {self.games:,} games"
+        if self.positions_past_context:
+            scored += f", leaving out {self.positions_past_context:,} past the context"
+        return (
+            f"{scored}. alpha is 1 for the exact distribution and 0 for a uniform guess; "
+            "top1_legal is how often the top token is legal, and legal_mass the probability on "
+            "legal tokens; kl, from the exact distribution, and loss are in nats."
+        )
 
+    def _figure(self) -> Panel:
         metrics = ["loss"] if np.isnan(self.alpha) else ["alpha", "top1_legal"]
-        shown = self.df[self.df["metric"].isin(metrics)]
-        return curves(shown, x="move", by="metric", y_title="mean over games")
+        shown, about = self.df[self.df["metric"].isin(metrics)], "The scores after each move."
+        return results.curves("figure", about, shown, x="move", by="metric", y="mean over games")
 
     def _summary(self) -> pd.DataFrame:
-        rows = {name: (getattr(self, name), *self.intervals[name]) for name in _ALL}
-        return pd.DataFrame(rows, index=["value", "low", "high"]).T.round(4)
-
-    def __repr__(self) -> str:
-        left_out = f", and {self.positions_past_context:,} past the context"
-        scored = f"{self.positions:,} positions of {self.games:,} games"
-        return f"{self._summary()}\n{scored}{left_out * bool(self.positions_past_context)}"
-
-    def _repr_html_(self) -> str:
-        return self._summary().to_html()
+        rows = [(name, getattr(self, name), *self.intervals[name]) for name in _ALL]
+        return pd.DataFrame(rows, columns=["metric", "value", "low", "high"])
 
 
 def alpha_and_kl(
@@ -79,8 +100,8 @@ def alpha_and_kl(
 def _truth(model: Any, world: World) -> World:
     """A mixture's model is not told that the games come from just some of its variants."""
     trained_on = inputs.world_of(model)
-    if isinstance(world, Othello) and isinstance(trained_on, Othello):
-        return trained_on if set(world.variants) < set(trained_on.variants) else world
+    if trained_on and trained_on.includes_world(world) and not world.includes_world(trained_on):
+        return trained_on
     return world
 
 
@@ -109,7 +130,7 @@ def evaluate(model: Any, games: inputs.Games) -> Evaluation:
     """
     games = inputs.as_episodes(model, games)
     tokens, _ = inputs.tokens_and_mask(model, games)
-    followed = games.mask[:, 1:] & (games.world._loss_weights(games)[:, :-1] > 0)
+    followed = games.mask[:, 1:] & (games.world.loss_weights(games)[:, :-1] > 0)
     scored = followed[:, : tokens.shape[1]]
     if not scored.any():
         raise ValueError("nothing to score: every game has just one move")
@@ -121,7 +142,7 @@ def evaluate(model: Any, games: inputs.Games) -> Evaluation:
             log_q = model(batch).cpu().double().log_softmax(-1)
         played = torch.from_numpy(games.tokens[rows, 1 : n_pos + 1] * scored[rows]).long()
         scores[rows, -1] = -log_q.gather(-1, played[..., None])[..., 0].numpy()
-        if truth._predicts(games):
+        if truth.probs_hold_for(games):
             scores[rows, :-1] = _against_exact(log_q, games[rows], truth)
     scores = np.where(scored[:, None], scores, 0)
 

@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from mwi.worlds import registry
 from mwi.worlds.base import Episodes, World, token_array
-from mwi.worlds.registry import world
 
 Games: TypeAlias = Episodes | Tensor | ArrayLike
 
@@ -40,11 +40,9 @@ def device(model: Any) -> torch.device:
 
 
 def world_of(model: Any) -> World | None:
-    """The built-in world that the model's card names."""
-    try:
-        return world(model.card["world"])
-    except (AttributeError, KeyError, ValueError):
-        return None
+    """The world that the model's card names, if it is built in or registered."""
+    card = getattr(model, "card", None)
+    return registry.find(card.get("world")) if isinstance(card, dict) else None
 
 
 def as_episodes(model: Any, games: Games) -> Episodes:
@@ -145,15 +143,21 @@ def split(
 
 
 def batches(
-    model: Any, tokens: Int[np.ndarray, "game pos"], task: str
+    model: Any, tokens: Int[np.ndarray, "game pos"], task: str, batch_size: int | None = None
 ) -> Iterator[tuple[slice, Int[Tensor, "batch pos"]]]:
     """Rows, and their tokens on the model's device. Long work shows a progress bar."""
-    step = max(1, _BATCH_TOKENS // n_positions(model, tokens))
-    with progress(task, len(tokens), "game") as bar:
-        for start in range(0, len(tokens), step):
-            rows = slice(start, start + step)
-            yield rows, torch.tensor(tokens[rows], device=device(model))
-            bar.update(len(tokens[rows]))
+    for rows in row_batches(len(tokens), n_positions(model, tokens), task, batch_size):
+        yield rows, torch.tensor(tokens[rows], device=device(model))
+
+
+def row_batches(n_games: int, n_pos: int, task: str, batch_size: int | None) -> Iterator[slice]:
+    if batch_size is not None and not (isinstance(batch_size, int) and batch_size > 0):
+        raise ValueError(f"batch_size is {batch_size!r}; it must be a whole number, 1 or more")
+    step = batch_size or max(1, _BATCH_TOKENS // n_pos)
+    with progress(task, n_games, "game") as bar:
+        for start in range(0, n_games, step):
+            yield slice(start, stop := min(start + step, n_games))
+            bar.update(stop - start)
 
 
 def progress(task: str, total: int, unit: str) -> tqdm:
@@ -171,3 +175,14 @@ def without_dropout(model: Any) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def usable_device(name: str | torch.device, purpose: str) -> torch.device:
+    """The device of this name, once a tensor has been made on it."""
+    try:
+        found = torch.device(name)
+        torch.zeros(1, device=found).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(f"cannot {purpose} on device {name!r}: {reason}") from error
+    return found

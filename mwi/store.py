@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +62,28 @@ def _opened(path: Path, framework: str) -> Iterator[Any]:
         raise ValueError(f"{path} is damaged, or not a safetensors file: {error}") from error
 
 
+def _laid_out(value: Any, indent: str = "") -> str:
+    """Indented JSON in which each row of a table takes one line, so that a diff can be read."""
+    inner = indent + "  "
+    if isinstance(value, dict) and value:
+        lines = [f"{json.dumps(str(key))}: {_laid_out(item, inner)}" for key, item in value.items()]
+        ends = "{}"
+    elif isinstance(value, list) and value and not all(isinstance(x, Real) for x in value):
+        lines = [_compact(item) if _is_row(item) else _laid_out(item, inner) for item in value]
+        ends = "[]"
+    else:
+        return _compact(value)
+    return f"{ends[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{ends[1]}"
+
+
+def _is_row(item: Any) -> bool:
+    return isinstance(item, dict) and not any(isinstance(x, dict | list) for x in item.values())
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, allow_nan=False)
+
+
 @dataclass(frozen=True)
 class Format:
     """One kind of stored thing. Its JSON header is a file, or the metadata of its tensors."""
@@ -100,7 +123,7 @@ class Format:
 
     def _dump(self, header: Mapping[str, Any]) -> str:
         stamped = {"format": self.name, "format_version": self.version, **header}
-        return json.dumps(stamped, indent=2, allow_nan=False) + "\n"
+        return _laid_out(stamped) + "\n"
 
     def _parse(self, path: Path, text: str | bytes) -> dict[str, Any]:
         try:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import mwi
 from mwi.hooks.core import sites
-from mwi.hooks.probes.probe import probe_path
+from mwi.hooks.probes.stored import probe_path
 from mwi.studies.catalogue import GAMES
 from mwi.studies.poker import decoding, readout
 from mwi.worlds.base import FIT_SEED

@@ -2,7 +2,7 @@
 
 import sys
 
-from mwi.hooks.probes.probe import probe_path
+from mwi.hooks.probes.stored import probe_path
 from mwi.hooks.probes.training import train_probe
 from mwi.studies.othello.context import StudyContext
 from mwi.studies.othello.report import PROBE_GAMES, fit_board_probe
@@ -11,10 +11,10 @@ from mwi.worlds.base import FIT_SEED
 (name,) = sys.argv[1:]
 context = StudyContext.load(name, PROBE_GAMES, None)
 fit_board_probe(context.model, context.world).save(probe_path(name, "board"), half=True)
-for variant in context.world.variants if len(context.world.variants) > 1 else ():
+for variant in context.variants if len(context.variants) > 1 else ():
     probe = context.fit_board_probe(variant, PROBE_GAMES)
     probe.save(probe_path(name, "board", variant), half=True)
-if len(context.world.variants) > 1:
+if len(context.variants) > 1:
     games = context.games(FIT_SEED)
     probe = train_probe(context.model, games, "posterior", l2=len(games))
     probe.save(probe_path(name, "posterior"))

@@ -16,7 +16,7 @@ from mwi.reservoirs.policy import Policy
 from mwi.reservoirs.tasks.play import TUNING_SEED
 from mwi.reservoirs.tasks.suite import slug
 from mwi.store import write_bytes
-from mwi.train.ppo.numba_policy.policy import NumbaPolicy
+from mwi.train.ppo.algorithm import fast_player
 from mwi.train.ppo.run import returns
 
 SOLVED = {"CartPole-v1": 475, "MountainCarContinuous-v0": 90}  # gymnasium's thresholds
@@ -28,7 +28,7 @@ for path in map(agent_file.locate, map(Path, sys.argv[1:])):
 for (name, task), by_seed in runs.items():
     scores = dict.fromkeys(sorted(by_seed), 0.0)
     for seed in scores if task in SOLVED else ():
-        player = NumbaPolicy(agent_file.read(by_seed[seed], Policy))
+        player = fast_player(agent_file.read(by_seed[seed], Policy))
         scores[seed] = float(np.mean(returns(player, task, TUNING_SEED)))
     seed = max(scores, key=lambda seed: min(scores[seed], SOLVED.get(task, 0)))
     write_bytes(AGENTS / slug(task) / f"{name}.safetensors", by_seed[seed].read_bytes())

@@ -17,7 +17,7 @@ from mwi.reservoirs.policy import Policy
 from mwi.reservoirs.tasks.classic import make_envs
 from mwi.reservoirs.tasks.envs import Observations, make
 from mwi.reservoirs.tasks.play import TUNING_SEED, Player, play, random_player
-from mwi.train.ppo.numba_policy.policy import NumbaPolicy
+from mwi.train.ppo.algorithm import fast_player
 from mwi.train.ppo.run import returns
 
 EPISODES, STEPS, RANDOM_SHARE = 8, 500, 0.3
@@ -82,5 +82,5 @@ for task, controller in SCRIPTED.items():
     print(f"  its return is {np.mean(returns(controller, task)):.0f}")
 for folder in sys.argv[1:]:
     policy = agent_file.read(agent_file.locate(Path(folder)), Policy)
-    record(policy.card["task"], NumbaPolicy(policy), f"the {policy.card['reservoir']} control")
+    record(policy.card["task"], fast_player(policy), f"the {policy.card['reservoir']} control")
     print(f"  its return is {np.mean(policy.card['returns']):.0f}")

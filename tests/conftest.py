@@ -47,8 +47,16 @@ def stored(tmp_path):
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
-    first = ("test_tutorials.py", "test_browser.py", "test_docs.py", "test_metaothello.py")
+    first = ("test_tutorials.py", "test_published.py", "test_docs.py", "test_findings.py")
     items.sort(key=lambda item: item.path.name not in first)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
 
 
 def pytest_make_parametrize_id(val, argname):

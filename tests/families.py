@@ -100,6 +100,13 @@ def _hooked(folder):
     return _loaded(folder, mwi.load)
 
 
+def _bridge_without_card(folder):
+    """As any Bridge that mwi did not load, which gets no fused pass."""
+    model = _loaded(folder, mwi.load_bridge)
+    del model.card
+    return model
+
+
 def _root(folder):
     from transformer_lens import HookedRootModule
     from transformer_lens.hook_points import HookPoint
@@ -235,7 +242,8 @@ def _gpt2(folder):
 
 FAMILIES = {
     "hooked": _hooked,
-    "bridge": lambda folder: _loaded(folder, mwi.load_bridge),
+    "bridge": _bridge_without_card,
+    "loaded bridge": lambda folder: _loaded(folder, mwi.load_bridge),
     "root": _root,
     "plain": _plain,
     "gpt2": _gpt2,
@@ -246,3 +254,11 @@ def n_hooks(model):
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "fwd_hooks", "bwd_hooks")
     points = [point for point in model.hook_dict.values() if isinstance(point, nn.Module)]
     return sum(len(vars(m).get(kind, ())) for m in [*model.modules(), *points] for kind in kinds)
+
+
+def exported(model, **card):
+    """One of the trainer's GPTs, as `mwi.load` would give it."""
+    from mwi.models import lens
+    from mwi.models.checkpoint import Checkpoint
+
+    return lens.hooked_transformer(Checkpoint(card, model.cfg, model.export()), "cpu")

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -37,6 +38,7 @@ def attributes(thing):
     }
 
 
+@cache
 def results():
     """One of each kind of thing that the public functions return."""
     model, probe = mwi.load(MODEL), mwi.load_probe(MODEL, "board")

@@ -13,22 +13,15 @@ import pytest
 
 import mwi
 from mwi.cli import main
-from mwi.studies.othello import report as study
 from tests import oracle
+
+FEW = "--probe-games=100"
 
 
 def run(*arguments):
     with contextlib.redirect_stdout(io.StringIO()) as out:
         assert main([str(argument) for argument in arguments]) == 0
     return out.getvalue()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def small_studies():
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"PROBE_GAMES": 60, "TUNE_GAMES": 20, "_FEWEST_EDITS": 30}.items():
-            patch.setattr(study, name, value)
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +34,7 @@ def report(tmp_path_factory):
     path = folder / "a&b's.txt"
     path.write_text("\n".join([*map(" ".join, games), "c2 <script>x"]))
     options = ["--games", path, "--skip-invalid", "--json", "--out", folder / "new/report.html"]
-    return json.loads(run("report", "classic-6x6", *options)), path
+    return json.loads(run("report", "classic-6x6", FEW, *options)), path
 
 
 def test_json_holds_the_figures_of_the_python_calls(report, model, probe):
@@ -55,6 +48,7 @@ def test_json_holds_the_figures_of_the_python_calls(report, model, probe):
     assert max(found["probe_untrained_accuracy"]) < 0.8
 
 
+@pytest.mark.slow
 def test_the_page_works_offline_in_a_browser(report):
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs chromium or google-chrome on PATH")
@@ -91,19 +85,26 @@ def test_the_page_works_offline_in_a_browser(report):
 
 def test_the_real_tournament_games(golden, tmp_path):
     games, out = golden / "othello_real_games.txt", tmp_path / "report.html"
-    text = run("report", "classic", "--games", games, "--out", out)
+    text = run("report", "classic", FEW, "--games", games, "--out", out)
     assert "on 30 games" in text
     assert "18 games outgrow the context" in text
     assert float(re.search(r"top move legal +([\d.]+)%", text)[1]) > 98
 
 
 def test_a_new_model_of_a_mixture_is_reported_on_one_short_game(tmp_path):
-    train = ["train", "iago:3+delflank-6x6", "--preset=tiny", "--steps=2", "--json"]
+    train = [
+        "train",
+        "iago:3+delflank-6x6",
+        "--preset=tiny",
+        "--steps=2",
+        "--test-games=5",
+        "--json",
+    ]
     card = json.loads(run(*train, "--out", tmp_path / "model"))
     assert card["world"] == "iago:3+delflank:1-6x6"
     (tmp_path / "game.txt").write_text("c2 b2")
     options = ["--games", tmp_path / "game.txt", "--out", tmp_path / "r.html", "--json"]
-    found = json.loads(run("report", card["out"], *options))
+    found = json.loads(run("report", card["out"], FEW, *options))
     assert (found["games"], len(found["probe_accuracy"]), found["error_removed"]) == (1, 4, None)
     assert found["intervals"]["alpha"] == [None, None]
     assert "too short to edit" in (tmp_path / "r.html").read_text(encoding="utf-8")
@@ -124,7 +125,7 @@ def test_a_new_model_of_a_mixture_is_reported_on_one_short_game(tmp_path):
         ("report classic --sample 99999999999", "at most 50,000"),
         ("report classic --sample 2 --show 3", "there are 2 games"),
         ("train chess", "unknown world 'chess'"),
-        ("train classic --preset huge", "invalid choice"),
+        ("train classic --preset huge", "unknown preset 'huge'"),
         ("train classic --seed -1", "the seed is -1"),
         ("train classic --device abacus", "cannot train on device 'abacus'"),
         ("train classic --out bad.txt", "not a writable folder"),
@@ -152,12 +153,13 @@ def test_help_answers_without_torch(command):
     assert re.search(r"\| +mwi.cli$", done.stderr, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_a_wheel_reports_from_outside_the_checkout(request, tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=request.config.rootpath, check=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     code = "import mwi.cli as c, mwi.models.catalogue as s; print(s.DATA); c.main()"
-    command = [sys.executable, "-c", code, "report", "classic", "--sample=5"]
+    command = [sys.executable, "-c", code, "report", "classic", "--sample=5", FEW]
     env = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
     done = subprocess.run(
         command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True, check=True

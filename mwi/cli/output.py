@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+import argparse
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import mwi
 from mwi.store import check_writable
 
+AddFlag = Callable[..., Any]
+"""A parser's `add_argument`."""
 Output = tuple[dict[str, Any], list[str]]
 """What a command found, for `--json` and as lines of text."""
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
+    return int(text)
 
 
 def skipped(games: mwi.Episodes | None) -> list[str]:

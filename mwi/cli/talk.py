@@ -8,7 +8,21 @@ import sys
 from itertools import count
 
 import mwi
-from mwi.cli.output import Output, say
+from mwi.cli.output import AddFlag, Output, say
+
+ABOUT = "say something to an agent, and see how it comes to its reply"
+EXAMPLE = 'weimann2004 "I am about to fall over"'
+
+
+def add_flags(add: AddFlag) -> None:
+    add("agent", help="a reservoir with shipped agents, or the folder of a run")
+    add("message", nargs="?", help="without one, each line of standard input is a message")
+    add("--task", metavar="ID", help="in place of routing")
+    add("--seed", type=int, default=0, metavar="N", help="of the state and the wording (0)")
+    add("--router", choices=["embedding", "words"], help="words needs no download (embedding)")
+    add("--base-url", metavar="URL", help="an OpenAI-compatible server; its key is OPENAI_API_KEY")
+    add("--model", help="on that server (gpt-4o-mini)")
+    add("--timeout", type=float, metavar="SECONDS", help="of each request to it (30)")
 
 
 def run(args: argparse.Namespace) -> Output | None:
@@ -26,7 +40,8 @@ def run(args: argparse.Namespace) -> Output | None:
     if at_a_terminal:
         print(f"{args.agent} plays {', '.join(tasks)}. Type quit to leave.", file=sys.stderr)
     for seed in count(args.seed):
-        print("> " * at_a_terminal, end="", file=sys.stderr, flush=True)
+        if at_a_terminal:
+            print("> ", end="", file=sys.stderr, flush=True)
         line = sys.stdin.readline()
         message = line.lstrip("\ufeff").strip()
         if not line or message.lower() in ("quit", "exit"):

@@ -5,13 +5,53 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import mwi
-from mwi.cli.output import Output, describe, skipped
+from mwi.cli.output import AddFlag, Output, describe, skipped, whole_number
 from mwi.reservoirs.tasks.suite import slug
+from mwi.train.gpt.recipe import PRESETS
 
-_OF_A_MODEL = ("world", "preset", "games", "skip_invalid", "init", "rate", "device", "half")
+_OF_A_MODEL = (
+    "world",
+    "preset",
+    "games",
+    "skip_invalid",
+    "init",
+    "rate",
+    "device",
+    "half",
+    "test_games",
+)
+
+ABOUT = "train a GPT on a world, or an agent on a task; run it again to resume"
+EXAMPLE = "classic --preset tiny, or mwi train --reservoir lorenz --task Acrobot-v1"
+
+
+def add_flags(add: AddFlag) -> None:
+    add("world", nargs="?", help="such as classic, holdem, iago-6x6 or classic:0.9+nomidflip:0.1")
+    add(
+        "--preset",
+        metavar="NAME",
+        help=f"{', '.join(PRESETS)}. tiny takes a minute, and laptop, the default, an hour or two",
+    )
+    add("--games", type=Path, metavar="PATH", help="train on these, in place of fresh games")
+    add("--skip-invalid", action="store_true", help="count invalid games and go on")
+    add(
+        "--steps",
+        type=whole_number,
+        metavar="N",
+        help="in place of the preset's, or of the task's budget",
+    )
+    add("--seed", type=int, default=0, metavar="N", help="(%(default)s)")
+    add("--out", type=Path, metavar="DIR", help="(runs/WORLD-PRESET, or runs/RESERVOIR-TASK)")
+    add("--init", metavar="MODEL", help="go on from these weights, with another seed")
+    add("--rate", type=float, metavar="X", help="multiply the learning rates (1)")
+    add("--device", help="such as cpu or cuda:1 (a GPU if there is one)")
+    add("--test-games", type=whole_number, metavar="N", help="held out, for the card (1000)")
+    add("--half", action="store_true", help="store the weights in half precision")
+    add("--reservoir", metavar="NAME", help="for an agent: a built-in name, or an SBML file")
+    add("--task", metavar="ID", help="and a gymnasium id, such as CartPole-v1")
+    add("--ignore-events", action="store_true", help="leave out an SBML file's events")
 
 
 def run(args: argparse.Namespace) -> Output:
@@ -43,16 +83,13 @@ def _agent(args: argparse.Namespace) -> Output:
 
 
 def _model(args: argparse.Namespace) -> Output:
-    from mwi.worlds.poker.world import Holdem
-
     world, args.preset = mwi.world(args.world), args.preset or "laptop"
     out = args.out or Path("runs", f"{world.name}-{args.preset}".replace(":", "_"))
-    given = ("preset", "steps", "seed", "init", "device", "half", "rate")
+    given = ("preset", "steps", "seed", "init", "device", "half", "rate", "test_games")
     options = {key: getattr(args, key) for key in given if getattr(args, key) is not None}
     games = None
     if args.games:
-        every_view: dict[str, Any] = {"seat": "all"} if isinstance(world, Holdem) else {}
-        games = world.read(args.games, skip_invalid=args.skip_invalid, **every_view)
+        games = world.read_for_training(args.games, skip_invalid=args.skip_invalid)
     card = mwi.train_model(world, out, games=games, **options)
     found = {**card, "out": str(out)}
     if games is not None:

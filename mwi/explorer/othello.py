@@ -18,9 +18,9 @@ from mwi.hooks.steering.directions import mean_difference
 from mwi.hooks.steering.interventions import intervene
 from mwi.viz import theme
 from mwi.worlds.base import FIT_SEED, Episodes
-from mwi.worlds.othello.passless import Passless
+from mwi.worlds.othello.board import BoardWorld
 from mwi.worlds.othello.variants import CLASSES, PAD, Variant
-from mwi.worlds.othello.world import SMALL, Othello
+from mwi.worlds.othello.world import SMALL
 from mwi.worlds.registry import world
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _DIRECTION_GAMES = 100
 
 class Boards(Tokens):
     UNIT, FIRST_MOVE = "move", 0
-    world: Othello | Passless
+    world: BoardWorld
     _replayed: list[int] | None = None
 
     def __init__(self, *arguments: Any) -> None:
@@ -100,7 +100,7 @@ class Boards(Tokens):
 
     @cached_property
     def _variants(self) -> list[Variant]:
-        return self.world._drawn() if isinstance(self.world, Othello) else [Variant("classic", 8)]
+        return self.world._drawn()
 
     @property
     def _mixed(self) -> bool:
@@ -109,11 +109,7 @@ class Boards(Tokens):
     def _open(self, game: int) -> None:
         super()._open(game)
         assert isinstance(self.games, Episodes)
-        rules = (
-            self.world._variant_of(self.games[game])
-            if isinstance(self.world, Othello)
-            else self._variants[0]
-        )
+        rules = self.world._variant_of(self.games[game])
         self.settings |= {"variant": rules.name, "edits": {}}
         if len(self.line) >= self.world.n_ctx - 1:  # at its end, a game has no move to predict
             self.settings["move"] = self.world.n_ctx // 3
@@ -231,7 +227,7 @@ class Boards(Tokens):
 
         run = self._run(probe, self._probe("posterior")[0]) if self._mixed else self._run(probe)
         layer, moves = self.settings["layer"], np.equal.outer(now.tokens, self.prefix)
-        read = probe._guess(run.acts[probe.site][:, :, -1:], classes=True)[layer, 0, 0].numpy()
+        read = probe.decode(run.acts[probe.site][layer, 0, -1], layer=layer).numpy()
         meant, edited = now.board.copy(), [*map(self.world.squares.index, edits)]
         meant[edited] = [CLASSES.index(to) for to in edits.values()]
         legal = now.legal_on(meant)
@@ -277,12 +273,9 @@ class Boards(Tokens):
         return f" Of that on moves which only one variant allows: {shares}."
 
     def _belief(self, run: Run) -> Panel:
-        assert isinstance(self.world, Othello)
         probe, name = self._probe("posterior")[0], self.settings["variant"]
         index, layer = self.world.variants.index(name), self.settings["layer"]
-        read = probe._guess(run.acts[probe.site], classes=False)[
-            min(layer, len(probe.weight) - 1), 0, :, index
-        ]
+        read = probe.decode(run.acts[probe.site])[min(layer, len(probe.weight) - 1), 0, :, index]
         series = {
             "Bayes": (self._game().labels("posterior")[0, :, index], theme.TRUTH),
             f"probe at layer {layer}": (read.numpy(), theme.MODEL),

@@ -28,7 +28,7 @@ class Hand(Tokens):
         run, hand, layer = self._run(*probes.values()), self._game(), self.settings["layer"]
         truth = {name: hand.target(label) for name, label in _LABELS.items()}
         read = {
-            name: probe._guess(run.acts[probe.site], classes=False)[layer, 0].numpy()
+            name: probe.decode(run.acts[probe.site])[layer, 0].numpy()
             for name, probe in probes.items()
         }
         panels = [self._strip(run), self._prediction(run)]

@@ -14,15 +14,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs
-from mwi.explorer.forward import Forward
+from mwi.explorer.forward import forward
 from mwi.explorer.view import Control, Panel, View, call, chart, inside, rounded
 from mwi.hooks.core import edits, sites
 from mwi.hooks.core.sites import Hookable, Point
-from mwi.hooks.probes.probe import Probe, load_probe
+from mwi.hooks.probes.probe import Probe
+from mwi.hooks.probes.stored import load_probe
 from mwi.hooks.probes.training import train_probe
 from mwi.hooks.steering.directions import steer
-from mwi.models.catalogue import locate, shipped
-from mwi.models.checkpoint import read_card
+from mwi.models.catalogue import name_of
 from mwi.viz import theme
 from mwi.worlds.base import FIT_SEED, Episodes
 
@@ -54,14 +54,17 @@ class Tokens(View):
         direction: Tensor | ArrayLike | None,
     ) -> None:
         super().__init__()
-        self.model, self.games, self.source = model, games, source or _shipped_name(model)
+        self.model, self.games, self.source = (
+            model,
+            games,
+            source or name_of(sites.fingerprint(model)),
+        )
         self.world = games.world if isinstance(games, Episodes) else None
         self._tokens, self._mask = inputs.tokens_and_mask(model, games)
         self._given_probe, self._probes = probe, dict[Any, tuple[Probe, str]]()
         self._given_direction = None if direction is None else edits.finite(direction, "direction")
         self._patterns, self._heads = (self._points(site) for site in ("pattern", "z"))
         self.settings = {"game": 0, "head_layer": 0, "head": 0, "scale": 1.0, "steer": 0.0}
-        self._forward = Forward(model)
         self.line: list[int] = []
         self._open(0)
 
@@ -189,7 +192,7 @@ class Tokens(View):
         blocks = [edit.block for edit in self._edits()]
         sites_read, settings = {probe.site for probe in probes}, self.settings
         pattern = self._patterns[settings["head_layer"] :][:1]
-        logits, acts, patterns = self._forward(self.prefix, blocks, sites_read, pattern)
+        logits, acts, patterns = forward(self.model, self.prefix, blocks, sites_read, pattern)
         attention = patterns[0][0, -1, settings["head"]].cpu().float().numpy() if patterns else None
         return Run(logits.float().softmax(-1).cpu().numpy(), attention, acts)
 
@@ -239,7 +242,7 @@ class Tokens(View):
         series = {"model": (run.probs, theme.MODEL)}
         if self.world:
             games = self._game()
-            if self.world._predicts(games):
+            if self.world.probs_hold_for(games):
                 exact = self.world.next_token_probs(games)[0, -1]
                 series["truth"] = np.pad(exact, (0, len(run.probs) - len(exact))), theme.TRUTH
         top = np.argsort(-sum(probs for probs, _ in series.values()))[:_SHOWN_TOKENS]
@@ -252,9 +255,3 @@ class Tokens(View):
         if self.line == self._tokens[game := self.settings["game"], self._mask[game]].tolist():
             return inputs.cut(self.games[game], len(self.prefix))
         return inputs.cut(self.games.world.from_tokens([self.line]), len(self.prefix))
-
-
-def _shipped_name(model: Hookable) -> str | None:
-    name = getattr(model, "card", {}).get("world")
-    same = name in shipped() and read_card(locate(name))["fingerprint"] == sites.fingerprint(model)
-    return name if same else None

@@ -22,11 +22,10 @@ from mwi.explorer.view import View
 from mwi.hooks.core import sites
 from mwi.hooks.core.sites import Hookable
 from mwi.hooks.probes.probe import Probe
-from mwi.models.hooked import load
+from mwi.models.loading import load
 from mwi.viz import theme
 from mwi.worlds.base import TEST_SEED, Episodes
-from mwi.worlds.othello.passless import Passless
-from mwi.worlds.othello.world import Othello
+from mwi.worlds.othello.board import BoardWorld
 from mwi.worlds.poker.world import Holdem
 
 if TYPE_CHECKING:
@@ -137,11 +136,7 @@ def explore(
     assert games is not None
     world = games.world if isinstance(games, Episodes) else None
     view = (
-        Boards
-        if isinstance(world, Othello | Passless)
-        else Hand
-        if isinstance(world, Holdem)
-        else Tokens
+        Boards if isinstance(world, BoardWorld) else Hand if isinstance(world, Holdem) else Tokens
     )
     if view is Tokens and probe is not None:
         raise ValueError("probe= goes with games of Othello")

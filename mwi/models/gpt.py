@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import cycle
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from mwi.models.config import EPS, Config
 
+_FEW_TOKENS = 512
+_LEFT_AT_ZERO = ("b_Q", "b_K", "b_V", "b_O", "b_out")
+"""The biases that a model without LayerNorm gains does without too."""
 _EMBED = 0.5
 _MATCH = 5.0
 """The attention logit, at the start, between tokens that are alike."""
+
+
+_USUAL_SPREADS = {f"W_{name}": 0.02 for name in ("E", "U", "Q", "K", "V", "O", "in", "out")}
+
+
+def _unit_spreads(cfg: Config) -> dict[str, float]:
+    """With no gains to set a scale, the stream starts at unit size and what writes to it at 0."""
+    reading = cfg.d_model**-0.5
+    return {"W_E": 1, "W_pos": 0.5, "W_in": reading} | {f"W_{p}": 0.7 * reading for p in "QKV"}
 
 
 class _SquaredReLU(torch.autograd.Function):
@@ -33,8 +45,53 @@ class _SquaredReLU(torch.autograd.Function):
         return (gradient * ctx.saved_tensors[0]).mul_(2)
 
 
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "relu2": _SquaredReLU.apply}
+
+
+def embedded(
+    tokens: Int[Tensor, "game pos"], table: Float[Tensor, "vocab d"]
+) -> Float[Tensor, "game pos d"]:
+    """On a GPU this is a product: a lookup's gradient is slow when few rows take every update."""
+    if table.is_cpu or len(table) > _FEW_TOKENS:
+        return F.embedding(tokens, table)
+    table = F.pad(table, (0, 0, 0, -len(table) % 8))  # tensor cores want multiples of eight
+    return (tokens[..., None] == torch.arange(len(table), device=table.device)).to(table) @ table
+
+
+def in_precision(x: Tensor, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    """Inside the block, products on the device of `x` are in `dtype`, if there is one."""
+    return nullcontext() if dtype is None else torch.autocast(x.device.type, dtype)
+
+
+def _normalise(
+    x: Float[Tensor, "game pos d"], w: Mapping[str, Tensor], name: str, cfg: Config
+) -> Float[Tensor, "game pos d"]:
+    if cfg.normalization_type == "RMSPre":
+        return F.rms_norm(x, x.shape[-1:], eps=EPS)
+    return F.layer_norm(x, x.shape[-1:], w.get(f"{name}.w"), w.get(f"{name}.b"), EPS)
+
+
+def _block(
+    x: Float[Tensor, "game pos d"], w: Mapping[str, Tensor], cfg: Config
+) -> Float[Tensor, "game pos d"]:
+    """One layer. It is a function of its weights, so that one compiled copy serves them all."""
+    weight = torch.stack([w[f"attn.W_{part}"] for part in "QKV"]).mT.flatten(0, 2)
+    biases = [w[name] for name in ("attn.b_Q", "attn.b_K", "attn.b_V") if name in w]
+    bias = torch.stack(biases).flatten() if biases else None
+    qkv = F.linear(_normalise(x, w, "ln1", cfg), weight, bias)
+    q, k, v = qkv.unflatten(2, (3, cfg.n_heads, -1)).permute(2, 0, 3, 1, 4)
+    z = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+    x = x + F.linear(z, w["attn.W_O"].flatten(0, 1).T, w.get("attn.b_O"))
+
+    hidden = F.linear(_normalise(x, w, "ln2", cfg), w["mlp.W_in"].T, w["mlp.b_in"])
+    return x + F.linear(ACTIVATIONS[cfg.act_fn](hidden), w["mlp.W_out"].T, w.get("mlp.b_out"))
+
+
 class PlainGPT(nn.Module):
-    """With `parts`, tokens that have a part in common share a vector for it, in and out."""
+    """With `parts`, tokens that have a part in common share a vector for it, in and out.
+
+    A trainer may replace `block` by a compiled one, and set the `precision` of its products.
+    """
 
     def __init__(
         self,
@@ -43,12 +100,17 @@ class PlainGPT(nn.Module):
         parts: Sequence[Float[np.ndarray, "vocab _"]] = (),
     ) -> None:
         super().__init__()
-        self.cfg = cfg
+        self.cfg, self.block = cfg, _block
+        self.precision: torch.dtype | None = None
         self.weights: dict[str, nn.Parameter] = {}
+        folded = cfg.normalization_type == "LNPre"
+        spreads = _unit_spreads(cfg) if folded else _USUAL_SPREADS
         for name, shape in cfg.shapes().items():
+            if folded and name.endswith(_LEFT_AT_ZERO):
+                continue
             start = torch.ones(shape) if name.endswith(".w") else torch.zeros(shape)
-            if ".W_" in name and not name.endswith("W_pos"):
-                start.normal_(std=0.02, generator=rng)
+            if spread := spreads.get(name.rpartition(".")[2]):
+                start.normal_(std=spread, generator=rng)
             self.weights[name] = nn.Parameter(start)
             self.register_parameter(name.replace(".", "/"), self.weights[name])
         self.shared = None
@@ -87,45 +149,26 @@ class PlainGPT(nn.Module):
         w, (into, out) = self.weights, self.parts @ self.shared
         return {**w, "embed.W_E": w["embed.W_E"] + into, "unembed.W_U": w["unembed.W_U"] + out.T}
 
-    def matrices(self) -> list[nn.Parameter]:
-        return [
-            w for name, w in self.weights.items() if name.startswith("blocks") and ".W_" in name
-        ]
-
-    def _normalise(self, x: Float[Tensor, "game pos d"], name: str) -> Float[Tensor, "game pos d"]:
-        if self.cfg.normalization_type == "RMSPre":
-            return F.rms_norm(x, x.shape[-1:], eps=EPS)
-        gain, bias = self.weights[f"{name}.w"], self.weights[f"{name}.b"]
-        return F.layer_norm(x, x.shape[-1:], gain, bias, EPS)
-
-    def _attend(self, x: Float[Tensor, "game pos d"], name: str) -> Float[Tensor, "game pos d"]:
-        w = self.weights
-        weight = rearrange([w[f"{name}.W_{part}"] for part in "QKV"], "part h d c -> (part h c) d")
-        bias = rearrange([w[f"{name}.b_{part}"] for part in "QKV"], "part h c -> (part h c)")
-        qkv = F.linear(x, weight, bias)
-        q, k, v = rearrange(qkv, "b t (part h c) -> part b h t c", part=3, h=self.cfg.n_heads)
-        z = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        return F.linear(
-            z.transpose(1, 2).flatten(2), w[f"{name}.W_O"].flatten(0, 1).T, w[f"{name}.b_O"]
-        )
-
-    def _mlp(self, x: Float[Tensor, "game pos d"], name: str) -> Float[Tensor, "game pos d"]:
-        w = self.weights
-        hidden = F.linear(x, w[f"{name}.W_in"].T, w[f"{name}.b_in"])
-        hidden = F.gelu(hidden) if self.cfg.act_fn == "gelu" else _SquaredReLU.apply(hidden)
-        return F.linear(hidden, w[f"{name}.W_out"].T, w[f"{name}.b_out"])
+    def matrices(self) -> dict[str, nn.Parameter]:
+        return {n: w for n, w in self.weights.items() if n.startswith("blocks") and ".W_" in n}
 
     def forward(self, tokens: Int[Tensor, "game pos"]) -> Float[Tensor, "game pos vocab"]:
         w = self._summed()
-        x = F.embedding(tokens, w["embed.W_E"]) + w["pos_embed.W_pos"][: tokens.shape[1]]
-        for block in (f"blocks.{layer}" for layer in range(self.cfg.n_layers)):
-            x = x + self._attend(self._normalise(x, f"{block}.ln1"), f"{block}.attn")
-            x = x + self._mlp(self._normalise(x, f"{block}.ln2"), f"{block}.mlp")
-        return self._normalise(x, "ln_final") @ w["unembed.W_U"] + w["unembed.b_U"]
+        layers: list[dict[str, Tensor]] = [{} for _ in range(self.cfg.n_layers)]
+        for name, weight in w.items():
+            if name.startswith("blocks."):
+                _, layer, own = name.split(".", 2)
+                layers[int(layer)][own] = weight
+        x = embedded(tokens, w["embed.W_E"]) + w["pos_embed.W_pos"][: tokens.shape[1]]
+        with in_precision(x, self.precision):
+            for weights in layers:
+                x = self.block(x, weights, self.cfg)
+        return _normalise(x, w, "ln_final", self.cfg) @ w["unembed.W_U"] + w["unembed.b_U"]
 
     def export(self) -> dict[str, Tensor]:
         """The weights of the equal HookedTransformer."""
-        return {name: weight.detach().cpu().clone() for name, weight in self._summed().items()}
+        zeros = {name: torch.zeros(shape) for name, shape in self.cfg.shapes().items()}
+        return zeros | {name: w.detach().cpu().clone() for name, w in self._summed().items()}
 
     @torch.no_grad()
     def restore(self, weights: Mapping[str, Tensor]) -> None:

@@ -14,9 +14,7 @@ from einops import rearrange
 from safetensors.torch import load_file
 from torch import Tensor
 
-from mwi.models import checkpoint
-from mwi.models.catalogue import locate
-from mwi.models.checkpoint import Checkpoint
+from mwi.models.checkpoint import WEIGHTS_FILE, Checkpoint
 from mwi.models.config import Config
 from mwi.store import fingerprint
 from mwi.worlds import registry
@@ -45,16 +43,14 @@ for _theirs, _ours in {"query": "Q", "key": "K", "value": "V"}.items():
     _FROM_MINGPT[f"attn.{_theirs}.bias"] = (f"attn.b_{_ours}", "(head c) -> head c")
 
 
-def read(model: str | os.PathLike[str], world: str | None, n_heads: int | None) -> Checkpoint:
-    """One of mwi's checkpoints, or an imported one."""
+def is_foreign(model: str | os.PathLike[str]) -> bool:
+    """Whether this is a file to import, as against a name or one of mwi's checkpoints."""
     path = Path(model).expanduser()
-    if (
-        not (path.is_file() and path.suffix.lower() in _SUFFIXES)
-        or path.name == checkpoint.WEIGHTS_FILE
-    ):
-        if (world, n_heads) != (None, None):
-            raise ValueError("world= and n_heads= are for imported files; a checkpoint has a card")
-        return checkpoint.read(locate(model))
+    return path.is_file() and path.suffix.lower() in _SUFFIXES and path.name != WEIGHTS_FILE
+
+
+def read(model: str | os.PathLike[str], world: str | None, n_heads: int | None) -> Checkpoint:
+    path = Path(model).expanduser()
     weights = _tensors(path)
     if "tok_emb.weight" in weights:
         weights = _from_mingpt(path, weights, _USUAL_HEADS if n_heads is None else n_heads)
@@ -138,7 +134,7 @@ def _config(path: Path, weights: Mapping[str, Tensor]) -> Config:
 
 def _guess_world(path: Path, cfg: Config) -> str | None:
     """MetaOthello keeps each run in a folder such as `classic_nomidflip`."""
-    variants = path.absolute().parent.name.split("_")
-    if cfg.d_vocab == 66 and set(variants) <= set(registry.VARIANTS):
-        return "+".join(variants)
-    return "classic-61" if cfg.d_vocab == 61 else None
+    if cfg.d_vocab == 61:
+        return "classic-61"
+    named = registry.find(path.absolute().parent.name.replace("_", "+"))
+    return named.name if named and len(named.vocab) == cfg.d_vocab == 66 else None

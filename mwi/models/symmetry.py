@@ -30,12 +30,16 @@ _BLOCKS = np.einsum("ag,bh,ghq->abq", FOURIER, FOURIER, np.eye(ORDER)[QUOTIENT])
 """What each of a tied matrix's distinct blocks adds to each block in the Fourier basis."""
 
 
+def change_basis(x: Float[Tensor, "*batch d"], basis: Float[Tensor, "8 8"]) -> Tensor:
+    return (basis @ x.unflatten(-1, (ORDER, -1))).flatten(-2)
+
+
 def to_fourier(x: Float[Tensor, "*batch d"]) -> Float[Tensor, "*batch d"]:
-    return (x.new_tensor(FOURIER) @ x.unflatten(-1, (ORDER, -1))).flatten(-2)
+    return change_basis(x, x.new_tensor(FOURIER))
 
 
 def from_fourier(x: Float[Tensor, "*batch d"]) -> Float[Tensor, "*batch d"]:
-    return (x.new_tensor(FOURIER.T) @ x.unflatten(-1, (ORDER, -1))).flatten(-2)
+    return change_basis(x, x.new_tensor(FOURIER.T))
 
 
 def to_dense(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from mwi.models import symmetry
 from mwi.models.config import EPS, Config
-from mwi.models.symmetry import ORDER
-from mwi.train.gpt.cpu_kernels import blocks
+from mwi.models.gpt import embedded, in_precision
+from mwi.models.symmetry import ORDER, change_basis
 from mwi.worlds.square import QUOTIENT
 
 _N_WAVES = 6
@@ -22,6 +22,30 @@ _N_WAVES = 6
 
 def _normalise(x: Float[Tensor, "game pos d"]) -> Float[Tensor, "game pos d"]:
     return F.rms_norm(x, x.shape[-1:], eps=EPS)
+
+
+def _block(
+    x: Float[Tensor, "game pos d"],
+    weights: Sequence[Tensor],
+    bias: Float[Tensor, " m"],
+    fourier: Float[Tensor, "8 8"],
+    n_heads: int,
+) -> Float[Tensor, "game pos d"]:
+    """One layer. `weights` holds the signs and then the plane of q, k, v, out, up and down."""
+    *qkv, out, up, down = [
+        torch.block_diag(*weights[i], weights[i + 1], weights[i + 1]) for i in range(0, 12, 2)
+    ]
+    # Each head reads every component, so a symmetry leaves its pattern as it was.
+    seen = _normalise(x)
+    q, k, v = (
+        torch.stack([seen @ w for w in qkv]).unflatten(3, (-1, n_heads)).permute(0, 1, 4, 2, 3)
+    )
+    z = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    x = x + z.permute(0, 2, 3, 1).flatten(2) @ out
+
+    # The nonlinearity acts in the plain basis, where a symmetry only permutes the neurons.
+    hidden = change_basis(_normalise(x) @ up, fourier.T) + bias.repeat(ORDER)
+    return x + change_basis(hidden.relu().square(), fourier) @ down
 
 
 class TiedLinear(nn.Module):
@@ -39,9 +63,6 @@ class TiedLinear(nn.Module):
         m, n = d_in // ORDER, d_out // ORDER
         self.signs, self.plane = start(4, m, n), start(2 * m, 2 * n)
 
-    def forward(self, x: Float[Tensor, "*b d_in"], layer: int) -> Float[Tensor, "*b d_out"]:
-        return x @ torch.block_diag(*self.signs[layer], self.plane[layer], self.plane[layer])
-
     def dense(self, layer: int) -> Float[Tensor, "d_in d_out"]:
         return symmetry.to_dense(self.signs[layer], self.plane[layer])
 
@@ -50,10 +71,14 @@ class TiedLinear(nn.Module):
 
 
 class TiedGPT(nn.Module):
-    """Where tokens name squares in several ways, each way has its own tables, which are summed."""
+    """Where tokens name squares in several ways, each way has its own tables, which are summed.
+
+    A trainer may replace `block` by a compiled one, and set the `precision` of its products.
+    """
 
     rows: Int[Tensor, "map vocab 8"]
     waves: Float[Tensor, "pos wave"]
+    fourier: Float[Tensor, "8 8"]
 
     def __init__(
         self, cfg: Config, images: Int[Tensor, "map 8 vocab"], rng: torch.Generator
@@ -62,7 +87,9 @@ class TiedGPT(nn.Module):
         n, n_ctx, d, m = cfg.n_layers, cfg.n_ctx, cfg.d_model, cfg.d_model // ORDER
         if d % (ORDER * cfg.n_heads) or cfg.d_mlp % ORDER:
             raise ValueError(f"tied weights need d_head and d_mlp to be multiples of 8: {cfg}")
-        self.cfg = cfg
+        self.cfg, self.block = cfg, _block
+        self.precision: torch.dtype | None = None
+        self.register_buffer("fourier", torch.tensor(symmetry.FOURIER), persistent=False)
         first_rows = cfg.d_vocab * torch.arange(len(images))[:, None, None]
         self.register_buffer("rows", first_rows + images[:, QUOTIENT[:, 0]].mT, persistent=False)
         self.embed = nn.Parameter(torch.randn(len(images) * cfg.d_vocab, m, generator=rng))
@@ -80,8 +107,8 @@ class TiedGPT(nn.Module):
         self.down = TiedLinear(n, cfg.d_mlp, d, None)
         self.bias = nn.Parameter(torch.zeros(n, cfg.d_mlp // ORDER))
 
-    def matrices(self) -> list[nn.Parameter]:
-        return [p for child in self.children() for p in child.parameters()]
+    def matrices(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.named_parameters() if "." in name}
 
     def _per_token(self, table: Float[Tensor, "row m"]) -> Float[Tensor, "vocab d"]:
         """A token's vector, in the plain basis, lists the free vectors of its eight images."""
@@ -102,27 +129,15 @@ class TiedGPT(nn.Module):
         return self._per_token(self.unembed) * self.cfg.d_model**-0.5
 
     def forward(self, tokens: Int[Tensor, "game pos"]) -> Float[Tensor, "game pos vocab"]:
-        x = F.embedding(tokens, symmetry.to_fourier(self._per_token(self.embed)))
-        x = x + self._per_position()[: tokens.shape[1]]
-        if x.is_cpu and x.dtype == torch.float32 and blocks.supports(self.cfg):
-            x = blocks.blocks(x, self.bias, [*self.matrices()])
-        else:
-            for layer in range(self.cfg.n_layers):
-                x = x + self._attend(_normalise(x), layer)
-                x = x + self._mlp(_normalise(x), layer)
-        return _normalise(x) @ symmetry.to_fourier(self._unembedding()).T
+        x = embedded(tokens, change_basis(self._per_token(self.embed), self.fourier))
+        x = self.blocks(x + self._per_position()[: tokens.shape[1]])
+        return _normalise(x) @ change_basis(self._unembedding(), self.fourier).T
 
-    def _attend(self, x: Float[Tensor, "game pos d"], layer: int) -> Float[Tensor, "game pos d"]:
-        """Each head reads every component, so a symmetry leaves its pattern as it was."""
-        qkv = [linear(x, layer) for linear in (self.q, self.k, self.v)]
-        q, k, v = rearrange(qkv, "part b t (c h) -> part b h t c", h=self.cfg.n_heads)
-        z = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        return self.out(rearrange(z, "b h t c -> b t (c h)"), layer)
-
-    def _mlp(self, x: Float[Tensor, "game pos d"], layer: int) -> Float[Tensor, "game pos d"]:
-        """The nonlinearity acts in the plain basis, where a symmetry only permutes the neurons."""
-        hidden = symmetry.from_fourier(self.up(x, layer)) + self.bias[layer].repeat(ORDER)
-        return self.down(symmetry.to_fourier(hidden.relu().square()), layer)
+    def blocks(self, x: Float[Tensor, "game pos d"]) -> Float[Tensor, "game pos d"]:
+        with in_precision(x, self.precision):
+            for bias, *weights in zip(self.bias, *self.matrices().values(), strict=True):
+                x = self.block(x, weights, bias, self.fourier, self.cfg.n_heads)
+        return x
 
     @torch.no_grad()
     def export(self) -> dict[str, Tensor]:

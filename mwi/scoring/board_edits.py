@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,17 +12,15 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mwi import inputs, stats
+from mwi import inputs, results, stats
 from mwi.hooks.core.sites import Hookable
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.steering.interventions import STRENGTH, run_arms, towards
 from mwi.hooks.steering.responses import check_comparable
+from mwi.results import Panel, Result
 from mwi.worlds.base import Episodes
-from mwi.worlds.othello.variants import CLASSES, EMPTY, MINE, YOURS
-from mwi.worlds.othello.world import Othello
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+from mwi.worlds.othello.board import BoardWorld
+from mwi.worlds.othello.variants import CLASSES, EMPTY, MINE, YOURS, Variant
 
 KINDS = ("flip", "place", "remove")
 NEUTRAL = "same legal moves"
@@ -43,12 +40,24 @@ class Case:
     boards: Int[np.ndarray, "2 square"]
     legal: Bool[np.ndarray, "2 vocab"]
     """Like `boards`: before the edit, then after."""
-    variant: str
+    rules: Variant
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class EditScore:
-    """An edit's error: the wrong and the missing moves in the model's top k, where k are legal."""
+class EditScore(Result):
+    """How well a model's moves follow edits of the board inside it. `score_edits` returns it.
+
+    Where the edited board has k legal moves, an edit's *error* counts the illegal moves among the
+    model's k likeliest, and the legal moves that are missing from them.
+
+    Examples:
+        >>> model, probe = mwi.load("classic-6x6"), mwi.load_probe("classic-6x6", "board")
+        >>> score = mwi.score_edits(model, probe, mwi.world("classic-6x6").sample(10), n=9)
+        >>> score.error_removed > 0.5
+        True
+
+    Guide: [editing Othello boards](steering.md#othello-boards).
+    """
 
     _cases: list[Case]
     _probs: Float[np.ndarray, "case arm vocab"]
@@ -84,17 +93,20 @@ class EditScore:
         rows = self.df.query("metric == 'removed' and kind == 'all' and arm == 'probe'")
         return float(rows["value"].item())
 
-    def plot(self) -> Figure:
-        from mwi.viz.charts import bars
+    @property
+    def caption(self) -> str:
+        return (
+            "The wrong or missing moves on an edited board (error), over the edits that change the "
+            "legal moves, and the share of the unedited model's error that each arm takes away "
+            "(removed). The random direction is a control as long as the probe's edit."
+        )
 
-        errors = self.df[self.df["metric"] == "error"]
-        return bars(errors, x="kind", by="arm", y_title="wrong or missing moves")
+    def _figure(self) -> Panel:
+        errors, about = self.df[self.df["metric"] == "error"], "The error, by kind of edit."
+        return results.bars("figure", about, errors, x="kind", by="arm", y="wrong or missing moves")
 
-    def __repr__(self) -> str:
-        return f"EditScore(error_removed={self.error_removed:.3f})"
-
-    def _repr_html_(self) -> str:
-        return self.df.to_html(index=False)
+    def _summary(self) -> pd.DataFrame:
+        return self.df.query("kind == 'all'").drop(columns="kind")
 
 
 class NoEditsError(ValueError):
@@ -120,7 +132,10 @@ def score_edits(
     """
     games = inputs.as_episodes(model, games)
     world = games.world
-    if not isinstance(world, Othello) or (probe.names, probe.features) != (CLASSES, world.squares):
+    if not isinstance(world, BoardWorld) or (probe.names, probe.features) != (
+        CLASSES,
+        world.squares,
+    ):
         raise ValueError(f"board edits need Othello games and their board's probe, not {probe}")
     if n < 1:
         raise ValueError(f"n is {n}; it must be 1 or more")
@@ -142,7 +157,7 @@ def score_edits(
 
 
 def _draw(
-    world: Othello,
+    world: BoardWorld,
     games: Episodes,
     n_pos: int,
     seen: Bool[np.ndarray, "square class"],
@@ -170,8 +185,8 @@ def _draw(
         boards = np.stack([board, board])
         flipped, placed = MINE + YOURS - board[square], rng.choice([MINE, YOURS])
         boards[1, square] = {"flip": flipped, "place": placed, "remove": EMPTY}[kind]
-        legal = variant.legal_after(boards)
-        case = Case(kind, index, pos, square, boards, legal, variant.name)
+        legal = world._legal_on(variant, boards)
+        case = Case(kind, index, pos, square, boards, legal, variant)
         if (legal[0] == legal[1]).all():
             case = replace(case, kind=NEUTRAL)
         if room[case.kind] and seen[square, boards[1, square]]:

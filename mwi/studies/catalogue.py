@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from difflib import get_close_matches
 from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
+from mwi import inputs
 from mwi.hooks.core.sites import Hookable, fingerprint
 from mwi.studies.findings import Study
 from mwi.studies.names import OF_AGENTS, STUDIES
@@ -29,18 +31,43 @@ def study(
     world: str | None = None,
     layer: int | None = None,
     head: int | None = None,
+    device: str | None = None,
     **grid: Any,
 ) -> Study:
-    """Run a study on a model, or its name or path; by default, on a shipped one.
+    """Run a study: a fixed set of experiments, with controls, that answers one question.
 
-    `n` games or prefixes stand behind each figure; in poker, a multiple of it. `layer` and `head`
-    name a head for `routing` to steer, in place of the one that it finds. `reservoirs` takes the
-    options of its `grid` instead: reservoirs, tasks, seeds, steps, paper, keep and address.
+    Probes and directions are fitted on one set of games, layers and strengths are chosen on a
+    second, and every figure is measured on a third.
+
+    Args:
+        name: The study, such as `"quality"`, `"boards"`, `"routing"` or `"poker"`. The guide lists
+            them all, with the worlds that each needs.
+        model: A loaded model, or anything that `load` takes. The default is a shipped model.
+        n: How many games or prefixes stand behind each figure, from 12 to 5,000. The poker study
+            takes multiples of it.
+        world: The world of an imported file, or of a model that has no card.
+        layer: With `head`, the head for `"routing"` to steer, in place of the one that it finds.
+        head: That head's number in its layer.
+        device: Where to load a model that is given by name or path. The default is the CPU. A
+            loaded model is studied where it is.
+        **grid: The options of `"reservoirs"`, which takes no others: `reservoirs`, `tasks`,
+            `seeds`, `steps`, `paper`, `keep` and `address`.
+
+    Returns:
+        A `Study`.
+
+    Examples:
+        >>> table = mwi.study("quality", "classic-6x6", n=12).tables["overall"]
+        >>> table["games"].unique().tolist()
+        ['classic', 'untrained model']
+
+    Guide: [studies](studies.md).
     """
     if grid and name != "reservoirs":
         raise TypeError(f"the study {name} takes no option {next(iter(grid))!r}")
     if name in OF_AGENTS:
-        if (n, world, layer, head) != (GAMES, None, None, None) or (model and name != "talk"):
+        given = (n, world, layer, head, device)
+        if given != (GAMES, None, None, None, None) or (model and name != "talk"):
             raise ValueError(f"{name} is a study of agents, and takes no option of a transformer's")
         return _of_agents(name, model, grid)
     check(name, n)
@@ -48,18 +75,23 @@ def study(
     options = {key: value for key, value in options.items() if value is not None}
     if options and name != "routing":
         raise ValueError(f"only routing takes a layer and a head, not {name}")
-    source, settings = model or entry.models[0], {}
+    if model is None and not entry.models:
+        raise ValueError(f"name the model to run the study {name} on")
+    source, settings = entry.models[0] if model is None else model, {}
+    if device is not None:
+        inputs.usable_device(device, "study")
+        if not isinstance(source, str | os.PathLike):
+            raise ValueError("a loaded model is studied where it is; move it, and leave out device")
     if name == "poker":
         if world not in (None, "holdem"):
             raise ValueError(f"the poker study is of holdem, not of {world}")
-        loaded, settings["world"] = poker.poker_model(source), "holdem"
+        loaded, settings["world"] = poker.poker_model(source, device), "holdem"
         panels = poker.panels(loaded, n)
     else:
-        context = StudyContext.load(source, n, world)
-        module, function = entry.function.split(".")
-        run = getattr(import_module(f"mwi.studies.othello.{module}"), function)
+        context = StudyContext.load(source, n, world, device)
+        run = resolve_name(f"mwi.studies.{entry.function}")
         loaded, panels = context.model, run(context, **options)
-        settings = {"world": context.world.name, "variants": "+".join(context.world.variants)}
+        settings = {"world": context.world.name, "variants": "+".join(context.variants)}
     named = str(source) if isinstance(source, str | os.PathLike) else "a loaded model"
     identity: dict[str, Any] = {"model": named, "fingerprint": fingerprint(loaded)}
     return Study(name, entry.title, {**identity, **settings, "n": n, **options}, panels)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,60 +12,39 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from mwi import stats
-from mwi.store import Format
-from mwi.viz import charts
+from mwi.results import FORMAT, Panel, Result, as_stored
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 _MOST_ROWS_SHOWN = 100
-_FORMAT = Format("mwi-study", version=1, fields={"name": str, "title": str, "panels": list})
-
-
-@dataclass(frozen=True, eq=False)
-class Panel:
-    """A tidy table with the columns value, low and high."""
-
-    key: str
-    about: str
-    df: pd.DataFrame
-    chart: str = "table"
-    """Or the name of a function in `viz.charts`, which takes `axes`."""
-    axes: dict[str, Any] | None = None
-
-    def plot(self) -> Figure | None:
-        return None if self.axes is None else _CHARTS[self.chart](self.df, **self.axes)
-
-
-_CHARTS: dict[str, Any] = {
-    draw.__name__: draw
-    for draw in (charts.curves, charts.bars, charts.points, charts.heatmap, charts.signed_heatmap)
-}
-
-
-def curves(key: str, about: str, df: pd.DataFrame, *, x: str, by: str, y: str) -> Panel:
-    return Panel(key, about, df, "curves", {"x": x, "by": by, "y_title": y})
-
-
-def bars(key: str, about: str, df: pd.DataFrame, *, x: str, by: str, y: str) -> Panel:
-    return Panel(key, about, df, "bars", {"x": x, "by": by, "y_title": y})
-
-
-def grid(key: str, about: str, df: pd.DataFrame, *, x: str, title: str, centre: float = 0) -> Panel:
-    axes = {"x": x, "y": "layer", "centre": centre, "title": title}
-    return Panel(key, about, df, "signed_heatmap", axes)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Study:
+class Study(Result):
+    """The answer to one question about a model, as several named tables. `study` returns it.
+
+    Attributes:
+        name: The study's name, such as `"routing"`.
+        title: The question that it asks.
+        settings: The model, its fingerprint, and the options that it was studied with.
+
+    Examples:
+        >>> found = mwi.study("quality", "classic-6x6", n=12)
+        >>> list(found.tables)
+        ['overall', 'alpha', 'legal']
+
+    Guide: [studies](studies.md).
+    """
+
     name: str
     title: str
     settings: dict[str, Any]
-    """The model, its fingerprint, and the options that it was studied with."""
     _panels: Sequence[Panel]
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
+        """Each of the study's tables, by its name."""
         return {panel.key: panel.df for panel in self._panels}
 
     @property
@@ -74,24 +52,32 @@ class Study:
         """All the tables in one, told apart by the column `table`."""
         return stats.stack(self.tables, "table")
 
+    @property
+    def caption(self) -> str:
+        """The study's question, and a sentence on each of its tables."""
+        return "\n".join([self.title, *(f"{p.key}: {p.about}" for p in self._panels)])
+
     def plot(self, table: str | None = None) -> Figure:
-        """The figure of one table; by default, the first that has one."""
+        """Draw one of the tables, and return the plotly figure.
+
+        Args:
+            table: A key of `tables`. The default is the first table that has a figure.
+        """
         drawn = {panel.key: panel for panel in self._panels if panel.axes}
         if not drawn or table not in (None, *drawn):
             raise ValueError(f"no figure for {table!r}; there are figures for {', '.join(drawn)}")
         return drawn[table or next(iter(drawn))].plot()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one JSON file, for `load_study(path)`."""
-        _FORMAT.write_json(Path(path), self._plain())
+        """Write the whole study as JSON, which `load_study` opens.
+
+        Args:
+            path: The file. It is JSON whatever its suffix; for CSV, use `df.to_csv`.
+        """
+        FORMAT.write_json(Path(path).expanduser(), self._plain())
 
     def _plain(self) -> dict[str, Any]:
-        panels = [
-            vars(panel)
-            | {"df": json.loads(panel.df.to_json(orient="records", double_precision=15))}
-            for panel in self._panels
-        ]
-        return {"name": self.name, "title": self.title, "settings": self.settings, "panels": panels}
+        return as_stored(self.name, self.title, self.settings, self._panels)
 
     def __repr__(self) -> str:
         return f"<study {self.name}: {', '.join(self.tables)}>"
@@ -105,7 +91,22 @@ class Study:
 
 
 def load_study(path: str | os.PathLike[str]) -> Study:
-    stored = _FORMAT.read_json(Path(path))
+    """Open a study, or any other result, that was saved as JSON.
+
+    Args:
+        path: The file that `save` wrote.
+
+    Returns:
+        A `Study` with the same tables and figures.
+
+    Examples:
+        >>> mwi.study("quality", "classic-6x6", n=12).save("quality.json")
+        >>> mwi.load_study("quality.json").settings["n"]
+        12
+
+    Guide: [studies](studies.md).
+    """
+    stored = FORMAT.read_json(Path(path).expanduser())
     try:
         panels = [Panel(**panel) for panel in stored["panels"]]
         panels = [replace(panel, df=_table(panel.df)) for panel in panels]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from mwi import inputs
+from mwi.worlds import registry
 
 _RETRIES = 5
 
@@ -19,6 +20,9 @@ T = TypeVar("T", covariant=True)
 class Runnable(Protocol[T]):
     def run(self, folder: Path) -> T:
         """Called again after a kill, it goes on from what the folder holds."""
+
+    def placed(self, cluster_has_gpu: bool) -> tuple[Runnable[T], int]:
+        """The job with its device settled, and how many GPUs it will use."""
 
 
 def run_jobs(work: Mapping[Path, Runnable[T]], address: str | None) -> list[T]:
@@ -38,7 +42,12 @@ def run_jobs(work: Mapping[Path, Runnable[T]], address: str | None) -> list[T]:
         ray.init(address, log_to_driver=False, **local)
     try:
         task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_alone)
-        pending = [task.remote(job, path, Path.cwd()) for path, job in work.items()]
+        has_gpu = ray.cluster_resources().get("GPU", 0) > 0
+        placed = {path: job.placed(has_gpu) for path, job in work.items()}
+        pending = [
+            task.options(num_gpus=n_gpus).remote(job, path, Path.cwd(), registry.registered)
+            for path, (job, n_gpus) in placed.items()
+        ]
         left = pending
         with inputs.progress("jobs", len(pending), "job") as bar:
             while left:  # a job that fails is raised only once the others are done and stored
@@ -53,7 +62,8 @@ def run_jobs(work: Mapping[Path, Runnable[T]], address: str | None) -> list[T]:
             ray.shutdown()
 
 
-def _run_alone(job: Runnable[T], folder: Path, cwd: Path) -> T:
+def _run_alone(job: Runnable[T], folder: Path, cwd: Path, worlds: Mapping[str, Any]) -> T:
+    registry.registered.update(worlds)
     torch.set_num_threads(1)
     if cwd.is_dir():  # a job's model may be a relative path
         os.chdir(cwd)

@@ -15,7 +15,7 @@ from mwi.studies.names import STUDIES, SUITES
 _TWO_RULES = "classic+nomidflip-6x6"
 _FOUR_RULES = "classic+nomidflip+delflank+iago-6x6"
 _OPTIONS = {
-    **{suite: {"n", "keep", "address"} for suite in SUITES},
+    **{suite: {"n", "keep", "address", "device"} for suite in SUITES},
     "reservoirs": {"reservoirs", "tasks", "seeds", "steps", "paper", "keep", "address"},
     "talk": {"model"},
 }
@@ -24,14 +24,17 @@ _FLAGS = {"n": "sample", "reservoirs": "reservoir", "tasks": "task"}
 
 def run(name: str, **options: Any) -> tuple[list[Study], list[str]]:
     """One study or a suite, and notes on what it leaves out."""
-    allowed = _OPTIONS.get(name, {"n", "model", "world", "layer", "head"})
+    allowed = _OPTIONS.get(name, {"n", "model", "world", "layer", "head", "device"})
     if extra := sorted(options.keys() - allowed):
         raise ValueError(f"--{_FLAGS.get(extra[0], extra[0])} does not go with {name}")
     if name not in SUITES:
         return [catalogue.study(name, **options)], []
 
     jobs, notes = _paper() if name == "metaothello" else (_beyond(), [])
-    jobs = [{**job, "n": options.get("n", catalogue.GAMES)} for job in jobs]
+    jobs = [
+        {**job, "n": options.get("n", catalogue.GAMES), "device": options.get("device")}
+        for job in jobs
+    ]
     if name == "beyond":  # hours of training are always kept
         options.setdefault("keep", Path("runs", name))
     if "keep" not in options and options.get("address") not in (None, "local"):

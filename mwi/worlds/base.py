@@ -5,13 +5,13 @@ from __future__ import annotations
 import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Float, Float32, Int, Shaped, UInt8
 from numpy.typing import ArrayLike
 
 if TYPE_CHECKING:
@@ -101,6 +101,16 @@ class Episodes:
         return self.target(name, **options).values
 
 
+class PackedProbs(NamedTuple):
+    """Next-token distributions, each a sum of parts that are uniform over some set of tokens."""
+
+    sets: UInt8[np.ndarray, "part game pos byte"]
+    """Each part's set, eight bits to a byte, the lowest first."""
+    chances: Float32[np.ndarray, "part game pos"]
+    """The probability that the part gives to each token of its set."""
+    bit_of_token: Int[np.ndarray, "part vocab"]
+
+
 class World(ABC):
     """A source of token sequences whose hidden state is known exactly."""
 
@@ -138,48 +148,101 @@ class World(ABC):
         array = token_array(tokens, len(self.vocab))
         return Episodes(self, array, np.ones(array.shape, dtype=bool))
 
+    # The rest is optional. It tells training and scoring what is particular to a world.
+
     @property
-    def _is_exact(self) -> bool:
+    def has_exact_probs(self) -> bool:
+        """Whether the world defines `next_token_probs`. If not, training uses sampled tokens."""
         return type(self).next_token_probs is not World.next_token_probs
 
-    def _predicts(self, games: Episodes) -> bool:
-        """Whether `next_token_probs` is the truth about these games."""
-        return self._is_exact
+    def probs_hold_for(self, games: Episodes) -> bool:
+        """Whether `next_token_probs` is the truth about `games`.
 
-    def _loss_weights(self, games: Episodes) -> Float[np.ndarray, "game pos"]:
-        """How much the token after each position counts in training. At 0 it is not scored."""
+        In poker it is not for recorded hands, as real players follow policies of their own.
+        """
+        return self.has_exact_probs
+
+    def includes_world(self, other: World) -> bool:
+        """Whether this world is a mixture that draws from all the rule sets of `other`.
+
+        A mixture's model is scored against the mixture's distribution on the games of any part.
+        """
+        return False
+
+    def loss_weights(self, games: Episodes) -> Float[np.ndarray, "game pos"]:
+        """How much the token after each position of `games` counts in training.
+
+        A token of weight 0 is neither trained on nor scored. By default every weight is 1.
+        """
         return np.ones(games.mask.shape)
 
-    def _token_parts(self) -> tuple[Float[np.ndarray, "vocab _"], ...]:
-        """Each part of a token that others share, such as its rank, one-hot."""
-        return ()
+    def packed_probs(self, games: Episodes) -> PackedProbs | None:
+        """The next-token distributions of `games` in a form that is quick to send to a GPU.
 
-    def _disguised(self, games: Episodes, rng: np.random.Generator) -> Episodes:
-        """The same games under a random symmetry, for when they are trained on again."""
-        return games
-
-    def _constants(self) -> dict[str, Any]:
-        """Whatever a model's card should keep of the rules, beyond the world's name."""
-        return {}
-
-    def _training_notes(self, telling_share: float) -> list[str]:
-        """For a model's card: how the methods here shaped its training."""
-        return []
-
-    def _symmetries(self) -> Int[np.ndarray, "map 8 vocab"] | None:
-        """Each token's image under each of `square.MATRICES`, if the rules are blind to them.
-
-        There is one table for each way in which the world's tokens name squares.
+        By default there is none, and the whole of `next_token_probs` is sent.
         """
         return None
 
-    def _disputed(self, games: Episodes) -> Bool[np.ndarray, "game pos vocab"]:
-        """The next tokens on which two similar rule sets disagree, even once one is ruled out."""
+    def token_parts(self) -> tuple[Float[np.ndarray, "vocab _"], ...]:
+        """The parts that tokens share, such as a card's rank and suit, each as a one-hot table.
+
+        A token's embedding is then the sum of its own vector and those of its parts.
+        """
+        return ()
+
+    def token_symmetries(self) -> Int[np.ndarray, "map 8 vocab"] | None:
+        """Where each of the eight symmetries of a square sends each token, if the rules keep them.
+
+        The symmetries are in the order of `mwi.worlds.square.MATRICES`, and there is one table for
+        each way in which tokens name squares. Recipes with `tied` build them into the weights.
+        """
+        return None
+
+    def augment_games(self, games: Episodes, rng: np.random.Generator) -> Episodes:
+        """`games` under a symmetry drawn from `rng`, for when recorded games are trained on again.
+
+        Poker shuffles the suits. By default the games stay as they are.
+        """
+        return games
+
+    def disputed_moves(self, games: Episodes) -> Bool[np.ndarray, "game pos vocab"]:
+        """The next tokens of `games` that one rule set allows and another does not.
+
+        A recipe's `dispute_weight` makes these count more in the loss.
+        """
         raise ValueError(f"{self.name} has no rival rule sets; use another preset")
 
-    def _sample_telling(self, n: int, seed: int, lean: float) -> Episodes:
-        """Games that teach more than most. Of two rule sets, a share `lean` follow the first."""
+    def sample_revealing(self, n: int, seed: int, first_share: float) -> Episodes:
+        """Draw `n` games from `seed` that show more of the hidden state than ordinary ones do.
+
+        A recipe's `telling_share` asks for them. Where there are two rule sets, `first_share` of
+        the games follow the first.
+        """
         raise ValueError(f"{self.name} has no rival rule sets; use another preset")
+
+    def read_for_training(
+        self, path: str | os.PathLike[str], *, skip_invalid: bool = False
+    ) -> Episodes:
+        """What `mwi train --games` trains on. By default it is `read(path, skip_invalid=...)`."""
+        return self.read(path, skip_invalid=skip_invalid)
+
+    def training_presets(self) -> Mapping[str, Mapping[str, Any]]:
+        """The world's own presets by name, each as the arguments of a `Recipe`.
+
+        If there are any, they replace the general ones.
+        """
+        return {}
+
+    def card_fields(self) -> dict[str, Any]:
+        """What a model's card should record of the rules beyond the world's name, as JSON."""
+        return {}
+
+    def card_notes(self, settings: Mapping[str, Any]) -> list[str]:
+        """Sentences for a model's card on how the methods above shaped its training.
+
+        `settings` holds the fields of the run's recipe and of its model's config.
+        """
+        return []
 
     def __repr__(self) -> str:
         return f"<world {self.name}>"

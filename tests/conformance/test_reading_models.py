@@ -79,7 +79,7 @@ def test_the_self_check_finds_only_what_the_family_cannot_do(gpt, family):
     table = mwi.check_sites(gpt, TOKENS)
     assert len(table) >= 11 * LAYERS
     faulty = {site.rpartition("hook_")[2] for site in table.loc[table["problem"] != "", "site"]}
-    assert faulty <= ({"pattern", "attn_scores"} if family == "bridge" else set())
+    assert faulty <= ({"pattern", "attn_scores"} if "bridge" in family else set())
 
 
 def test_bad_tokens_are_named(gpt, clean):

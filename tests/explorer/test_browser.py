@@ -8,6 +8,7 @@ import pytest
 import mwi
 from tests import lab
 
+pytestmark = pytest.mark.slow
 CELLS = [
     "import mwi\nmwi.explore('classic+nomidflip-6x6', move=0)",
     "hands = mwi.world('holdem').sample(40)\n"

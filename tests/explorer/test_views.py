@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 import mwi
 from mwi.models.config import Config
 from mwi.models.gpt import PlainGPT
-from mwi.models.hooked import hooked
 from tests import oracle
 
 
@@ -109,7 +108,7 @@ def test_a_model_in_othello_gpts_tokens_gets_a_probe_fitted():
         ),
         mwi.world("classic-61"),
     )
-    model = hooked(cfg, PlainGPT(cfg, torch.Generator()).export(), {"world": world.name}, "cpu")
+    model = exported(PlainGPT(cfg, torch.Generator()), world=world.name)
     games = world.sample(2)
     explorer = mwi.explore(model, games, move=21)
     legal = np.flatnonzero(shown(explorer)["predicted"]["legal"])

@@ -11,7 +11,6 @@ import mwi
 from mwi import store
 from mwi.models import checkpoint
 from mwi.models.catalogue import DATA, MODELS, shipped
-from mwi.models.hooked import untrained
 from mwi.train.gpt.recipe import Recipe
 from mwi.train.gpt.trainer import build
 
@@ -36,7 +35,8 @@ OTHELLO = [name for name in shipped() if name != "holdem"]
 
 @pytest.mark.parametrize("name", [name for name in OTHELLO if not name.startswith("classic-")])
 def test_a_shipped_model_scores_as_its_card_says_and_has_a_probe_for_each_variant(name):
-    model, world = mwi.load(name), mwi.world(name)
+    model = mwi.load(name)
+    world = mwi.world(model.card["world"])
     games, alpha = world.sample(40, seed=0), model.card["metrics"]["alpha"]
     assert alpha >= {"classic+iago": 0.9, "classic+nomidflip-6x6": 0.96}.get(name, 0.95)
     assert mwi.evaluate(model, games).alpha == pytest.approx(alpha, abs=0.015)
@@ -76,7 +76,7 @@ def test_shipped_data_is_half_precision_and_within_its_budget():
 
 
 def test_the_untrained_control_mixes_positions_and_knows_nothing(model, games):
-    control, tokens = untrained(model.card), games.tensor()
+    control, tokens = mwi.untrained(model), games.tensor()
     assert mwi.evaluate(control, games).alpha < 0.05
     changed = tokens.clone()
     changed[:, 0] = 1

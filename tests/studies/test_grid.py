@@ -21,13 +21,13 @@ def test_what_is_finished_is_not_run_again(stored, tmp_path, monkeypatch):
     assert first.df.equals(second.df)
 
 
-def test_each_preset_goes_on_from_the_one_before(tmp_path, monkeypatch):
-    monkeypatch.setattr("mwi.train.gpt.card._TEST_GAMES", 4)
+def test_each_preset_goes_on_from_the_one_before(tmp_path):
     mwi.run_grid([JOB | {"presets": ["tiny", "tiny"], "steps": 2, "studies": []}], tmp_path)
     first, second = (mwi.load(folder).card for folder in sorted(tmp_path.glob("*/stage*")))
     assert (second["init"], second["revision"]) == (first["fingerprint"], 2)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_goes_on_from_its_snapshot(tmp_path):
     psutil = pytest.importorskip("psutil")
     pytest.importorskip("ray")
@@ -75,3 +75,23 @@ def test_a_missing_ray_says_what_to_install(tmp_path, monkeypatch):
 def test_the_suites_hold_valid_and_distinct_jobs():
     jobs = [*suites._paper()[0], *suites._beyond()]
     assert len({Job(**job).name for job in jobs}) == len(jobs) > 6
+
+
+@pytest.mark.parametrize(
+    ("job", "has_gpu", "placed"),
+    [
+        (JOB, True, ("cuda", 1)),
+        (JOB, False, ("cpu", 0)),
+        (JOB | {"device": "cpu"}, True, ("cpu", 0)),
+        ({"model": "classic"}, True, ("cpu", 0)),
+        ({"model": "classic", "device": "cuda:3"}, True, ("cuda", 1)),
+    ],
+)
+def test_a_job_asks_ray_for_just_the_gpus_that_it_uses(job, has_gpu, placed):
+    settled, n_gpus = Job(**job).placed(has_gpu)
+    assert (settled.device, n_gpus) == placed
+
+
+def test_a_job_for_a_gpu_does_not_wait_for_ever_on_a_cluster_without_one():
+    with pytest.raises(ValueError, match="Ray has no GPU"):
+        Job(**JOB, device="cuda").placed(False)

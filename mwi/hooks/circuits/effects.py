@@ -5,53 +5,82 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from mwi import stats
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+from mwi import results, stats
+from mwi.results import Panel, Result
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Effects:
-    _by_game: Float[Tensor, "#game *cell"]
-    _axes: Mapping[str, Sequence[Any]]
+class Effects(Result):
+    """The metric after each edit of a sweep. `patch`, `ablate` and `path_patch` return it.
+
+    A *cell* is one thing that was edited, such as one head of one layer.
+
+    Attributes:
+        by_game: The metric of each game after each edit, as a tensor `[game, *cell]`. If the
+            metric returns one number for all the games, the first axis has length 1.
+        axes: The names of the cell's axes, such as `layer` and `head`, each with its entries.
+        site: Where the edits were made.
+        before_by_game: The metric of each game in the run that is edited, with no edit.
+        source: The metric of the run that the activations come from. It is NaN for an ablation.
+
+    Examples:
+        >>> model, tokens = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(3).tensor()
+        >>> effects = mwi.ablate(model, tokens[:, :4], lambda logits: logits[:, -1, 9], layers=[7])
+        >>> list(effects.axes), effects.values.shape, effects.by_game.shape
+        (['layer', 'head'], torch.Size([1, 8]), torch.Size([3, 1, 8]))
+
+    Guide: [patching](patching.md).
+    """
+
+    by_game: Float[Tensor, "#game *cell"]
+    axes: Mapping[str, Sequence[Any]]
     site: str
-    _before: Float[Tensor, " #game"]
+    before_by_game: Float[Tensor, " #game"]
     source: float
-    """The metric of the run that the activations come from. NaN for an ablation."""
 
     @property
     def before(self) -> float:
-        """The metric of the run that is edited, with no edit."""
-        return float(self._before.mean())
+        """The metric of the run that is edited, with no edit, averaged over games."""
+        return float(self.before_by_game.mean())
 
     @property
     def values(self) -> Float[Tensor, "layer *pos_and_head"]:
-        """The raw metric, averaged over games if there is one for each."""
-        return self._by_game.mean(0).float()
+        """The metric after each edit, averaged over games. It has an axis for each of `axes`."""
+        return self.by_game.mean(0).float()
 
     @cached_property
     def df(self) -> pd.DataFrame:
-        """`share` is how far the edit moves the metric from `before` to `source`."""
-        table = stats.means(self._by_game.numpy(), self._axes)
-        changes = self._by_game.flatten(1) - self._before[:, None]  # paired, so tighter
-        paired = stats.means(changes.numpy(), self._axes)[["value", "low", "high"]]
+        """A row for each cell: the metric, its `change` from `before`, and that change's `share`.
+
+        The share is 1 where an edit moves the metric all the way from `before` to `source`.
+        """
+        table = stats.means(self.by_game.numpy(), self.axes)
+        changes = self.by_game.flatten(1) - self.before_by_game[:, None]  # paired, so tighter
+        paired = stats.means(changes.numpy(), self.axes)[["value", "low", "high"]]
         table[["change", "change_low", "change_high"]] = paired.to_numpy()
         table["share"] = table["change"] / ((self.source - self.before) or np.nan)
         return table
 
     def error(self, exact: Effects) -> dict[str, float]:
-        """How far these values, as from attribution patching, are from those of an exact sweep."""
-        if (self.site, self._axes) != (exact.site, exact._axes):
-            raise ValueError(f"{self} and {exact} are not sweeps over the same cells")
-        ours, theirs = (e._by_game.mean(0).flatten().numpy() - e.before for e in (self, exact))
+        """Measure how far an estimate, such as attribution patching's, is from the exact effects.
+
+        Args:
+            exact: The result of the same sweep with `method="exact"`.
+
+        Returns:
+            The `max` and the `mean` absolute error of a cell, the `relative` error of all cells
+            together, and the `correlation` of the two sweeps.
+        """
+        if (self.site, self.axes) != (exact.site, exact.axes):
+            raise ValueError(f"{self._cells} and {exact._cells} are not sweeps over the same cells")
+        ours, theirs = (e.by_game.mean(0).flatten().numpy() - e.before for e in (self, exact))
         with np.errstate(all="ignore"):
             return {
                 "max": float(abs(ours - theirs).max()),
@@ -60,20 +89,28 @@ class Effects:
                 "correlation": float(pd.Series(ours).corr(pd.Series(theirs))),
             }
 
-    def plot(self) -> Figure:
-        from mwi.viz.charts import signed_heatmap
+    @property
+    def caption(self) -> str:
+        text = (
+            f"The metric after editing each cell of {self._cells}; the ten largest changes are "
+            f"shown. With no edit it is {self.before:.4g}, and change is the difference from that."
+        )
+        if np.isnan(self.source):
+            return text
+        return f"{text} share is 1 for a change all the way to the source run's {self.source:.4g}."
 
-        table, rows, columns = self.df.assign(site=self.site), "layer", [*self._axes][1:]
+    @property
+    def _cells(self) -> str:
+        return f"{self.site} [{', '.join(f'{axis}: {len(v)}' for axis, v in self.axes.items())}]"
+
+    def _figure(self) -> Panel:
+        table, rows, columns = self.df.assign(site=self.site), "layer", [*self.axes][1:]
         if len(columns) == 2:
             rows = f"layer.{columns[1]}"
             table[rows] = table["layer"].astype(str) + "." + table[columns[1]].astype(str)
-        x = columns[0] if columns else "site"
-        return signed_heatmap(table, x=x, y=rows, centre=self.before, title="metric")
+        x, about = columns[0] if columns else "site", "The metric; white is its value with no edit."
+        return results.grid("figure", about, table, x=x, y=rows, centre=self.before, title="metric")
 
-    def __repr__(self) -> str:
-        shape = ", ".join(f"{axis}: {len(values)}" for axis, values in self._axes.items())
-        return f"<effects at {self.site} [{shape}]>"
-
-    def _repr_html_(self) -> str:
+    def _summary(self) -> pd.DataFrame:
         largest = self.df.sort_values("change", key=abs, ascending=False).head(10)
-        return largest.dropna(axis=1, how="all").to_html(index=False)
+        return largest.dropna(axis=1, how="all")

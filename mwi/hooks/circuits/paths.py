@@ -12,12 +12,12 @@ from torch import Tensor
 from mwi import inputs
 from mwi.hooks.circuits.effects import Effects
 from mwi.hooks.circuits.patching import paired
-from mwi.hooks.circuits.sweeps import Cell, Grid, Run, spliced
+from mwi.hooks.circuits.sweeps import Grid, Run
 from mwi.hooks.core import capture, sites
 from mwi.hooks.core.adapters import Hook, hooked, require_editable
+from mwi.hooks.core.edits import Cell, spliced
 from mwi.hooks.core.metrics import Metric, MetricFunction
-from mwi.hooks.core.sites import Hookable, Point
-from mwi.hooks.steering.directions import point_of
+from mwi.hooks.core.sites import Hookable, Point, point_of
 
 Receiver = tuple[str, int] | tuple[str, int, int]
 """A site and a layer, and perhaps a head."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from mwi import inputs
 from mwi.hooks.core import capture, fast, sites
 from mwi.hooks.core.adapters import hooked, require_editable
+from mwi.hooks.core.edits import Cell, spliced
 from mwi.hooks.core.metrics import Metric
 from mwi.hooks.core.sites import Hookable, Point
 
@@ -26,9 +27,6 @@ _ALIASES = {
     "mlp": "mlp_out",
 }
 _MAX_CELLS = 1_000_000
-
-Cell = tuple[int | slice, ...]
-"""An index into `[game, pos, head]`."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +48,7 @@ class Grid:
         own = isinstance(over, str) and {over, f"{over}.0"} & set(getattr(model, "hook_dict", ()))
         site = over if own else _ALIASES.get(over, over)
         points = sites.resolve(model, site)
-        chosen = range(len(points)) if layers is None else layers
-        chosen = [*dict.fromkeys(sites.index(layer, len(points), "layer") for layer in chosen)]
-        if not chosen:
-            raise ValueError(f"layers is empty; name one or more from 0 to {len(points) - 1}")
+        chosen = [*dict.fromkeys(sites.chosen_layers(points, layers))]
         by_pos, units = over == "head_pos" or by_pos, sites.units(model, points[0])
         return cls(site, chosen, [points[i] for i in chosen], by_pos, units)
 
@@ -83,12 +78,6 @@ class Grid:
                 values.append(measure(index, (every, pos, head)))
                 bar.update()
         return torch.stack(values, 1).unflatten(1, shape)
-
-
-def spliced(source: Tensor, cell: Cell, acts: Tensor) -> Tensor:
-    new = acts.clone()
-    new[cell] = source[cell].to(acts)
-    return new
 
 
 class Run:
@@ -169,6 +158,5 @@ class FastRun(Run):
 
 def run_for(model: Hookable, tokens: Int[Tensor, "game pos"], grid: Grid) -> Run:
     run, kind = Run(model, tokens, grid), grid.points[0].kind
-    work = tokens.numel() * len(grid.points) * 8  # a layer has 8 cells or more, as a rule
-    shortcut = fast.shortcut(model, tokens, work) if kind in fast.KINDS else None
+    shortcut = fast.shortcut(model, tokens) if kind in fast.KINDS else None
     return FastRun(run, shortcut, kind) if shortcut and kind else run

@@ -19,6 +19,7 @@ from mwi import inputs
 from mwi.hooks.core import sites
 from mwi.hooks.core.sites import Hookable, Point
 from mwi.hooks.core.wrapping import Tap, Wrapped
+from mwi.models.lens import is_a
 
 Hook: TypeAlias = Callable[[Tensor], Tensor | None]
 """Returns new activations, or None to leave them. It never changes its argument."""
@@ -82,7 +83,7 @@ def _bypassed(model: Hookable, point: Point) -> bool:
     if isinstance(tap := model.hook_dict[point.name], Tap):
         is_leaf = next(tap.module.children(), None) is None
         return point.kind in sites.STREAM and tap.on_input and is_leaf
-    return point.kind == "resid_mid" and sites.family(model, "TransformerBridge")
+    return point.kind == "resid_mid" and is_a(model, "TransformerBridge")
 
 
 @torch.no_grad()
@@ -98,7 +99,7 @@ def require_editable(
     model: Hookable, point: Point, tokens: Int[Tensor, "game pos"] | None = None
 ) -> None:
     """Without `tokens` only attention is tried: it is what models report and then do not use."""
-    if sites.family(model, "HookedTransformer"):
+    if is_a(model, "HookedTransformer"):
         return
     if tokens is None and point.kind in sites.ATTENTION and inputs.vocab_size(model):
         tokens = torch.zeros(1, 2, dtype=torch.long, device=inputs.device(model))

@@ -50,21 +50,36 @@ def record(
 
 
 @torch.no_grad()
-def stream(
-    model: Hookable, tokens: Int[np.ndarray, "game pos"], points: Sequence[Point], task: str
+def batches(
+    model: Hookable,
+    tokens: Int[np.ndarray, "game pos"],
+    points: Sequence[Point],
+    task: str,
+    batch_size: int | None = None,
 ) -> Iterator[tuple[slice, Float[Tensor, "layer game pos *d"]]]:
-    """Rows and their activations at one site, a batch at a time, in float32 on the CPU."""
+    """Rows and their activations at one site, a batch at a time, as the model computes them."""
     kind, shortcut = points[0].kind, None
-    for rows, batch in inputs.batches(model, tokens, task):
+    for rows, batch in inputs.batches(model, tokens, task, batch_size):
         if not rows.start and len(tokens) >= _WORTH_A_SHORTCUT and kind in fast.KINDS:
-            shortcut = fast.shortcut(model, batch, tokens.size if kind == "resid_post" else 0)
+            shortcut = fast.shortcut(model, batch)
         if shortcut and kind:
-            acts = shortcut.read(batch, kind, [point.layer or 0 for point in points])
+            yield rows, shortcut.read(batch, kind, [point.layer or 0 for point in points])
         else:
             layers = record(model, batch, points, whole=not rows.start)
             if len({layer.shape for layer in layers}) > 1:
                 raise ValueError(f"the layers differ in width; name one, as {points[0].name!r}")
-            acts = torch.stack(layers)
+            yield rows, torch.stack(layers)
+
+
+def stream(
+    model: Hookable,
+    tokens: Int[np.ndarray, "game pos"],
+    points: Sequence[Point],
+    task: str,
+    batch_size: int | None = None,
+) -> Iterator[tuple[slice, Float[Tensor, "layer game pos *d"]]]:
+    """The same in float32 on the CPU, where probes and means are summed."""
+    for rows, acts in batches(model, tokens, points, task, batch_size):
         yield rows, acts.to("cpu", torch.float32)
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.circuits.sweeps import spliced
 from mwi.hooks.core import capture, sites
 from mwi.hooks.core.adapters import honours_edits, hooked
+from mwi.hooks.core.edits import spliced
 from mwi.hooks.core.sites import Hookable, Point
 from mwi.hooks.core.wrapping import Wrapped
 

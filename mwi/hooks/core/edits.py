@@ -17,18 +17,76 @@ from mwi.hooks.core.adapters import hooked, require_editable
 from mwi.hooks.core.sites import Hookable, Point
 
 Positions: TypeAlias = int | slice | Sequence[int] | np.ndarray | Tensor | None
+Cell: TypeAlias = tuple[int | slice, ...]
+"""An index into `[game, pos, head]`."""
 Change: TypeAlias = Callable[[Float[Tensor, "game pos d"]], Float[Tensor, "game pos d"]]
 
 
 @contextmanager
-def changed(
-    model: Hookable, changes: Mapping[Point, Change], pos: Positions, head: int | None = None
+def edit(
+    model: Hookable,
+    function: Callable[[Tensor], Tensor | None],
+    *,
+    layer: int | None = None,
+    site: str | None = None,
+    head: int | None = None,
+    pos: Positions = None,
 ) -> Iterator[None]:
-    """Without `head`, a site's heads are laid end to end as one vector."""
+    """Inside a `with` block, replace one activation of a model by any function of it.
 
-    def edit(point: Point, acts: Tensor) -> Tensor:
+    The edit applies to every forward pass in the block, those of mwi's other tools included, and
+    is gone after it. Gradients flow through it. A site that the model would ignore is an error.
+
+    Args:
+        model: Any model that mwi's tools take.
+        function: It is given a copy of the activation, `[game, pos, d]`, or `[game, pos, head, d]`
+            at a site with heads when no `head` is named. It returns a tensor of the same shape,
+            or changes the copy in place and returns None.
+        layer: The layer, counted from 0. A hook's full name as `site` needs none.
+        site: The place in that layer, such as `"mlp_post"`. The default is `"resid_post"`, or
+            with `head` the heads' outputs, `"z"`.
+        head: Edit only this attention head.
+        pos: Keep the new values only at these positions: one, a list or a slice for all games, or
+            a boolean mask `[game, pos]`. The function always sees every position.
+
+    Examples:
+        >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(2)
+        >>> with mwi.edit(model, lambda acts: acts.clamp(max=0.5), layer=5, site="mlp_post"):
+        ...     float(mwi.activations(model, games, site="mlp_post", layers=[5]).max())
+        0.5
+
+    Guide: [any edit](hooks.md#any-edit).
+    """
+    if not callable(function):
+        raise TypeError(f"an edit is a function of the activation, not a {type(function).__name__}")
+    point = sites.point_of(model, site, layer, head)
+
+    def change(acts: Tensor) -> Tensor:
+        given = acts.clone()
+        new = given if (returned := function(given)) is None else returned
+        if not isinstance(new, Tensor) or new.shape != acts.shape:
+            found = [*new.shape] if isinstance(new, Tensor) else f"a {type(new).__name__}"
+            raise ValueError(f"the edit of {point.name} made {[*acts.shape]} into {found}")
+        return new.to(acts)
+
+    with changed(model, {point: change}, pos, head, by_head=True):
+        yield
+
+
+@contextmanager
+def changed(
+    model: Hookable,
+    changes: Mapping[Point, Change],
+    pos: Positions,
+    head: int | None = None,
+    *,
+    by_head: bool = False,
+) -> Iterator[None]:
+    """Without `head` or `by_head`, a site's heads are laid end to end as one vector."""
+
+    def hook(point: Point, acts: Tensor) -> Tensor:
         if head is None:
-            part = acts.flatten(2)
+            part = acts if by_head else acts.flatten(2)
         elif acts.ndim == 4:
             part = acts[:, :, sites.index(head, acts.shape[2], "head")]
         else:
@@ -36,12 +94,18 @@ def changed(
         new = changes[point](part)
         if pos is not None:
             chosen = position_mask(pos, *acts.shape[:2]).to(acts.device)
-            new = torch.where(chosen[..., None], new, part)
+            new = torch.where(chosen[..., None], new.flatten(2), part.flatten(2))
         return new.reshape(acts.shape) if head is None else acts.select_scatter(new, 2, head)
 
     require_editable(model, next(iter(changes)))
-    with hooked(model, {point: partial(edit, point) for point in changes}):
+    with hooked(model, {point: partial(hook, point) for point in changes}):
         yield
+
+
+def spliced(source: Tensor, cell: Cell, acts: Tensor) -> Tensor:
+    new = acts.clone()
+    new[cell] = source[cell].to(acts)
+    return new
 
 
 def position_mask(pos: Positions, n_games: int, n_pos: int) -> Bool[Tensor, "#game pos"]:

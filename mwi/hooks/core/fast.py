@@ -1,10 +1,11 @@
-"""A plain HookedTransformer's forward pass without its hook points, which can start part way."""
+"""The fused pass: a plain GPT run from its weights, without hook points, and from part way."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,9 @@ from torch import Tensor
 
 from mwi.hooks.core import sites
 from mwi.hooks.core.sites import Hookable
-from mwi.models.compiled import WORTH_COMPILING, Pass, compiled_pass
+from mwi.models import lens
+from mwi.models.config import EPS
+from mwi.models.gpt import ACTIVATIONS
 
 Stream: TypeAlias = Float[Tensor, "game pos d"]
 Heads: TypeAlias = Float[Tensor, "game pos head d_head"]
@@ -41,58 +44,92 @@ _REQUIRED = {
 }
 
 
-@torch.no_grad()
-def shortcut(model: Hookable, tokens: Int[Tensor, "game pos"], work: int = 0) -> FastForward | None:
-    """None unless the model is plain and unhooked, and gives the same logits on the first game.
+class _Design(NamedTuple):
+    """A model's weights, under a HookedTransformer's names, and what they do not tell."""
 
-    `work` is about how many tokens will go through `read` or `resume`.
-    """
-    if not sites.family(model, "HookedTransformer") or not _is_plain(model):
+    weights: Mapping[str, Tensor]
+    n_layers: int
+    rms: bool
+    eps: float
+    attention_scale: float
+    activation: Callable[[Tensor], Tensor]
+
+    def normalise(self, name: str, x: Stream) -> Stream:
+        gain, bias = (self.weights.get(f"{name}.{part}") for part in "wb")
+        if self.rms:
+            return F.rms_norm(x, x.shape[-1:], gain, self.eps)
+        return F.layer_norm(x, x.shape[-1:], gain, bias, self.eps)
+
+
+@torch.no_grad()
+def shortcut(model: Hookable, tokens: Int[Tensor, "game pos"]) -> FastForward | None:
+    """None unless the model is plain and unhooked, and gives the same logits on the first game."""
+    read = _of_hooked_transformer if lens.is_a(model, "HookedTransformer") else _of_card
+    if (design := read(model)) is None or _has_hooks(model):
         return None
-    fast, expected = FastForward(model), model(tokens[:1])
+    weights = design.weights.values()
+    if sum(weight.numel() for weight in weights) > _MAX_PARAMETERS:
+        return None
+    if any(weight.dtype not in (torch.float32, torch.float64) for weight in weights):
+        return None
+    fast, expected = FastForward(design), model(tokens[:1])
     *_, last = fast.states(tokens[:1])
     error = (fast.logits(last["resid_post"]) - expected).abs().max()
-    if not error <= 1e-4 * expected.abs().max():
-        return None
-    fast.compiled = compiled_pass(model, tokens) if work >= WORTH_COMPILING else None
-    return fast
+    return fast if error <= 1e-4 * expected.abs().max() else None
 
 
-def _is_plain(model: Any) -> bool:
-    if any(getattr(model.cfg, key, value) != value for key, value in _REQUIRED.items()):
-        return False
-    weights = list(model.parameters())
-    norms = [getattr(model, "ln_final", None), *(block.ln1 for block in model.blocks)]
-    return (
-        all(weight.dtype in (torch.float32, torch.float64) for weight in weights)
-        and sum(weight.numel() for weight in weights) <= _MAX_PARAMETERS
+def _of_hooked_transformer(model: Any) -> _Design | None:
+    cfg, norms = model.cfg, [getattr(model, "ln_final", None), *(b.ln1 for b in model.blocks)]
+    plain = (
+        all(getattr(cfg, key, value) == value for key, value in _REQUIRED.items())
         and all(type(norm).__name__ in _NORMS for norm in norms)
         and all(type(block.mlp).__name__ == "MLP" for block in model.blocks)
         and getattr(model.tokenizer, "padding_side", "right") == "right"
-        and not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+    )
+    if not plain:
+        return None
+    first, weights = model.blocks[0], dict(model.named_parameters())
+    rms, scale = type(first.ln1).__name__.startswith("RMS"), 1 / float(first.attn.attn_scale)
+    return _Design(weights, len(model.blocks), rms, cfg.eps, scale, first.mlp.act_fn)
+
+
+def _of_card(model: Any) -> _Design | None:
+    if (cfg := lens.config_of(model)) is None or (weights := lens.weights_of(model, cfg)) is None:
+        return None
+    rms = cfg.normalization_type == "RMSPre"
+    return _Design(weights, cfg.n_layers, rms, EPS, cfg.d_head**-0.5, ACTIVATIONS[cfg.act_fn])
+
+
+def _has_hooks(model: Hookable) -> bool:
+    """A Bridge puts hooks of its own before its norms, and those do not count."""
+    return any(
+        module._forward_hooks
+        or any(
+            not str(getattr(hook, "__module__", "")).startswith("transformer_lens")
+            for hook in module._forward_pre_hooks.values()
+        )
+        for module in model.modules()
     )
 
 
-def _normalise(norm: Any, x: Stream) -> Stream:
-    gain = getattr(norm, "w", None)
-    if type(norm).__name__.startswith("RMS"):
-        return F.rms_norm(x, x.shape[-1:], gain, norm.eps)
-    return F.layer_norm(x, x.shape[-1:], gain, getattr(norm, "b", None), norm.eps)
-
-
 class _Block:
-    def __init__(self, block: Any) -> None:
-        attn = block.attn
-        self.ln1, self.ln2, self.mlp = block.ln1, block.ln2, block.mlp
-        self.n_heads, self.scale = len(attn.W_Q), 1 / float(attn.attn_scale)
-        self.w_q = rearrange(attn.W_Q, "h d c -> d (h c)").T
-        self.w_kv = rearrange([attn.W_K, attn.W_V], "part h d c -> d (part h c)").T
-        self.b_q, self.b_kv = attn.b_Q.flatten(), torch.cat([attn.b_K, attn.b_V]).flatten()
-        self.w_o, self.b_o = attn.W_O.flatten(0, 1), attn.b_O
+    def __init__(self, design: _Design, layer: int) -> None:
+        def own(name: str) -> Tensor:
+            return design.weights[f"blocks.{layer}.{name}"]
+
+        self.ln1, self.ln2 = (partial(design.normalise, f"blocks.{layer}.ln{i}") for i in (1, 2))
+        self.n_heads, self.scale = len(own("attn.W_Q")), design.attention_scale
+        self.w_q = rearrange(own("attn.W_Q"), "h d c -> d (h c)").T
+        self.w_kv = rearrange([own("attn.W_K"), own("attn.W_V")], "part h d c -> d (part h c)").T
+        self.b_q = own("attn.b_Q").flatten()
+        self.b_kv = torch.cat([own("attn.b_K"), own("attn.b_V")]).flatten()
+        self.w_o, self.b_o = own("attn.W_O").flatten(0, 1), own("attn.b_O")
+        self.w_in, self.b_in, self.activation = own("mlp.W_in"), own("mlp.b_in"), design.activation
+        self.w_out, self.b_out = own("mlp.W_out"), own("mlp.b_out")
 
     def qkv(self, x: Stream, skip: int = 0) -> tuple[Heads, Heads, Heads]:
         """The first `skip` positions get no query."""
-        x = _normalise(self.ln1, x)
+        x = self.ln1(x)
         q = F.linear(x[:, skip:], self.w_q, self.b_q).unflatten(-1, (self.n_heads, -1))
         k, v = F.linear(x, self.w_kv, self.b_kv).unflatten(-1, (2, self.n_heads, -1)).unbind(2)
         return q, k, v
@@ -113,9 +150,9 @@ class _Block:
         return F.linear(z.flatten(2), self.w_o.T, self.b_o)
 
     def think(self, x: Stream) -> State:
-        pre = F.linear(_normalise(self.ln2, x), self.mlp.W_in.T, self.mlp.b_in)
-        post = self.mlp.act_fn(pre)
-        out = F.linear(post, self.mlp.W_out.T, self.mlp.b_out)
+        pre = F.linear(self.ln2(x), self.w_in.T, self.b_in)
+        post = self.activation(pre)
+        out = F.linear(post, self.w_out.T, self.b_out)
         return {"mlp_pre": pre, "mlp_post": post, "mlp_out": out, "resid_post": x + out}
 
     def advance(self, x: Stream, before: State, start: int, skip: int) -> Stream:
@@ -132,7 +169,7 @@ class _Block:
 
     def _attend_last(self, x: Stream) -> Heads:
         """One query needs no keys or values: it is carried back to the stream, and mixes that."""
-        x = _normalise(self.ln1, x)
+        x = self.ln1(x)
         q = F.linear(x[:, -1], self.w_q, self.b_q).unflatten(-1, (self.n_heads, -1))
         w_k, w_v = self.w_kv.unflatten(0, (2, self.n_heads, -1))
         pattern = (torch.einsum("bhc,hcd->bhd", q * self.scale, w_k) @ x.mT).softmax(-1)
@@ -145,44 +182,34 @@ def _future(q: Heads, k: Heads) -> Float[Tensor, "pos key"]:
 
 
 class FastForward:
-    def __init__(self, model: Any) -> None:
-        self._model, self._blocks = model, [_Block(block) for block in model.blocks]
-        self.compiled: Pass | None = None
+    def __init__(self, design: _Design) -> None:
+        self._design = design
+        self._blocks = [_Block(design, layer) for layer in range(design.n_layers)]
 
     def read(
         self, tokens: Int[Tensor, "game pos"], kind: str, layers: list[int]
     ) -> Float[Tensor, "layer game pos *d"]:
-        n_layers = max(layers) + 1
-        if self.compiled and kind == "resid_post":
-            streams = self.compiled(self._embed(tokens), slice(n_layers), False)
-            return streams if layers == [*range(n_layers)] else streams[layers]
-        acts = [s[kind] for s in islice(self.states(tokens, pattern=kind == "pattern"), n_layers)]
+        states = islice(self.states(tokens, pattern=kind == "pattern"), max(layers) + 1)
+        acts = [state[kind] for state in states]
         return torch.stack([acts[layer] for layer in layers])
 
-    def _embed(self, tokens: Int[Tensor, "game pos"]) -> Stream:
-        return self._model.embed(tokens) + self._model.pos_embed(tokens)
-
-    def states(
-        self, tokens: Int[Tensor, "game pos"], *, pattern: bool = False, edited: bool = False
-    ) -> Iterator[State]:
-        """If `edited`, the hooks on `z` and `resid_post` are run, and no others."""
-        x = self._embed(tokens)
-        for block, hooks in zip(self._blocks, self._model.blocks, strict=True):
+    def states(self, tokens: Int[Tensor, "game pos"], *, pattern: bool = False) -> Iterator[State]:
+        weights = self._design.weights
+        x = weights["embed.W_E"][tokens] + weights["pos_embed.W_pos"][: tokens.shape[1]]
+        for block in self._blocks:
             q, k, v = block.qkv(x)
             z = block.attend(q, k, v)
-            z = hooks.attn.hook_z(z) if edited else z
             state = {"resid_pre": x, "q": q, "k": k, "v": v, "z": z, "attn_out": block.write(z)}
             state["resid_mid"] = x + state["attn_out"]
             if pattern:
                 state["pattern"] = block.pattern(q, k)
             state |= block.think(state["resid_mid"])
-            if edited:
-                state["resid_post"] = hooks.hook_resid_post(state["resid_post"])
             yield state
             x = state["resid_post"]
 
     def logits(self, x: Stream) -> Float[Tensor, "game pos vocab"]:
-        return self._model.unembed(_normalise(self._model.ln_final, x))
+        weights, x = self._design.weights, self._design.normalise("ln_final", x)
+        return F.linear(x, weights["unembed.W_U"].T, weights["unembed.b_U"])
 
     def resume(
         self, states: Sequence[State], layer: int, kind: str, new: Tensor, first_read: int
@@ -200,12 +227,6 @@ class FastForward:
 
         entry, x = self._stream(block, state, kind, new)
         first, last = layer + (entry != "resid_pre"), len(self._blocks) - 1
-        # The kernels are about four times as fast, but take every position.
-        if self.compiled and first < last and 4 * start < 3 * len(changed):
-            from_mid = entry == "resid_mid"
-            x = self.compiled(x, slice(first - from_mid, None), from_mid)[-1]
-            return self.logits(x[:, start + skip :])
-
         x = x[:, start + skip * (first > last) :]
         if entry == "resid_mid":
             x = block.think(x)["resid_post"]
@@ -222,10 +243,10 @@ class FastForward:
         elif kind == "pattern":
             kind, new = "z", torch.einsum("bqhk,bkhc->bqhc", new, state["v"])
         elif kind == "mlp_pre":
-            kind, new = "mlp_post", block.mlp.act_fn(new)
+            kind, new = "mlp_post", block.activation(new)
         change = (new - state[kind]).flatten(2)
         if kind in ("z", "mlp_post"):
             used = change.flatten(0, 1).abs().amax(0) != 0  # one head's columns, as a rule
-            change = change[..., used] @ (block.w_o if kind == "z" else block.mlp.W_out)[used]
+            change = change[..., used] @ (block.w_o if kind == "z" else block.w_out)[used]
         entry = "resid_mid" if kind in ("z", "attn_out") else "resid_post"
         return entry, state[entry] + change

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from itertools import count, takewhile
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from mwi import inputs, store
+from mwi.models.lens import is_a
 
 KINDS = {
     "resid_pre": "blocks.{layer}.hook_resid_pre",
@@ -123,12 +124,22 @@ def units(model: Hookable, point: Point) -> tuple[str, ...]:
     return getattr(model, "hook_units", {}).get(point.name, ())
 
 
-def family(model: Hookable, name: str) -> bool:
-    """Whether the model is of a TransformerLens class, which the installed version may lack."""
-    return any(
-        parent.__name__ == name and parent.__module__.startswith("transformer_lens")
-        for parent in type(model).__mro__
-    )
+def point_of(model: Hookable, site: str | None, layer: int | None, head: int | None) -> Point:
+    """Without a site, that is the stream after the layer or, with a head, the heads' outputs."""
+    point = locate(model, site or ("resid_post" if head is None else "z"), layer)
+    if head is not None:
+        if point.kind not in (None, *HEAD_VECTORS, *ATTENTION):
+            raise ValueError(f"{point.name} has no heads; leave out head=, or use site='z'")
+        if size := n_heads(model, point):
+            index(head, size, "head")
+    return point
+
+
+def chosen_layers(points: list[Point], layers: Iterable[int] | None) -> list[int]:
+    chosen = range(len(points)) if layers is None else layers
+    if not (chosen := [index(layer, len(points), "layer") for layer in chosen]):
+        raise ValueError(f"layers is empty; name one or more from 0 to {len(points) - 1}")
+    return chosen
 
 
 def fingerprint(model: Hookable) -> str:
@@ -144,7 +155,7 @@ def processing(model: Hookable) -> str:
 
 
 def hook_names(model: Hookable) -> set[str]:
-    if family(model, "HookedRootModule") and not hasattr(model, "hook_dict"):
+    if is_a(model, "HookedRootModule") and not hasattr(model, "hook_dict"):
         raise TypeError("a HookedRootModule must call self.setup() at the end of its __init__")
     if not hasattr(model, "hook_dict"):
         raise TypeError(

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,38 +16,55 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mwi import inputs, stats
+from mwi import inputs, results, stats
 from mwi.hooks.core import edits, sites
 from mwi.hooks.core.sites import Hookable
 from mwi.hooks.features.detectors import THRESHOLDS, Detectors, Encoder
 from mwi.hooks.probes.labels import Label, Labelled, Schema
 from mwi.hooks.probes.ridge import RidgeFitter
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+from mwi.results import Panel, Result
 
 _MAX_COUNTS = 2**26
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DictionaryScore:
+class DictionaryScore(Result):
+    """How much of the true state a dictionary's units hold. `score_dictionary` returns it.
+
+    A *variable* is one class of one feature of the label, such as "d3 is mine".
+
+    Attributes:
+        df: For the dictionary, a random one and the supervised probe: how many variables are
+            `recovered` by a single unit, those units' mean F1 as `coverage`, and the share of the
+            state that is `rebuilt` from the units that are reliable.
+        variables: Each variable's best `unit` in the dictionary, its threshold, and its F1 on
+            held-out games.
+
+    Examples:
+        >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(10)
+        >>> score = mwi.score_dictionary(model, games, "board", "neurons", layer=1)
+        >>> list(score.variables.columns)
+        ['feature', 'class', 'unit', 'side', 'threshold', 'f1']
+
+    Guide: [dictionaries](probes.md#dictionaries).
+    """
+
     df: pd.DataFrame
-    """By arm: variables `recovered`, their mean F1 as `coverage`, and the state `rebuilt`."""
     variables: pd.DataFrame
-    """Each variable's best `unit` in the dictionary, its threshold, and its held-out F1."""
 
-    def plot(self) -> Figure:
-        from mwi.viz.charts import bars
+    @property
+    def caption(self) -> str:
+        return (
+            f"Of {len(self.variables)} true-or-false variables, on held-out games: how many are "
+            "recovered by a single unit, the best units' mean F1 (coverage), and the share of the "
+            "state that reliable units rebuild. A random dictionary is the floor, and the probe, "
+            "which saw the labels, is the ceiling."
+        )
 
+    def _figure(self) -> Panel:
         shares = self.df.copy()
         shares.loc[shares["metric"] == "recovered", ["value", "low", "high"]] /= len(self.variables)
-        return bars(shares, x="metric", by="arm", y_title="share")
-
-    def __repr__(self) -> str:
-        return f"{len(self.variables)} variables\n{self.df.round(4).to_string(index=False)}"
-
-    def _repr_html_(self) -> str:
-        return self.df.to_html(index=False)
+        return results.bars("figure", "Each as a share.", shares, x="metric", by="arm", y="share")
 
 
 @torch.no_grad()

@@ -16,16 +16,16 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mwi import inputs, stats
+from mwi import inputs, results, stats
 from mwi.hooks.core import capture, edits, sites
 from mwi.hooks.core.edits import Positions
 from mwi.hooks.core.sites import Hookable
 from mwi.hooks.geometry.similarity import Rows, cka_from_moments, paired_rows
 from mwi.hooks.probes.ridge import require_room
+from mwi.results import Panel, Result
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
-    from plotly.graph_objects import Figure
 
 Acts: TypeAlias = Float[Tensor, "layer game pos d"]
 Pair: TypeAlias = tuple[Acts, Acts, Bool[Tensor, "game pos"]]
@@ -35,11 +35,28 @@ _ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Alignment:
+class Alignment(Result):
+    """The rotation that best turns one representation into another, and how well it does.
+
+    `procrustes` and `align` return it. Below, a and b are the two sets of vectors.
+
+    Attributes:
+        rotation: The orthogonal matrix R that minimises `|a @ R - b|` over all the data, with
+            nothing centred. It is `[layer, d_a, d_b]`, or `[d_a, d_b]` if the layers share one.
+        cka: The linear centred kernel alignment of a and b in each layer, from 0 to 1. No rotation
+            changes it.
+
+    Examples:
+        >>> a = torch.randn(100, 4, generator=torch.Generator().manual_seed(0))
+        >>> found = mwi.procrustes(a, a.roll(1, dims=1))
+        >>> found.rotation.round().int().tolist()[0], round(found.cka[0], 3)
+        ([0, 1, 0, 0], 1.0)
+
+    Guide: [alignment](alignment.md).
+    """
+
     rotation: Float[Tensor, "*layer d_a d_b"]
-    """The orthogonal R that minimises |a R - b| over all the data, uncentred."""
     cka: list[float]
-    """Linear CKA of each layer, which no rotation changes."""
     _held_out: stats.Tally | None
 
     @cached_property
@@ -57,16 +74,23 @@ class Alignment:
         }
         return stats.stack(tables, "metric").dropna(subset="value").reset_index(drop=True)
 
-    def plot(self) -> Figure:
-        from mwi.viz.charts import curves
+    @property
+    def caption(self) -> str:
+        return (
+            "How close a @ R comes to b on held-out rows, as their mean cosine and as the share of "
+            "b's squared length that is explained. R is fitted to the true pairs (aligned), left "
+            "out (unaligned), or fitted to mismatched pairs (shuffled). cka needs no R."
+        )
 
-        return curves(self.df.query("metric == 'cosine'"), x="layer", by="arm", y_title="cosine")
+    def _figure(self) -> Panel:
+        shown, about = self.df.query("metric == 'cosine'"), "The held-out cosine in each layer."
+        return results.curves("figure", about, shown, x="layer", by="arm", y="cosine")
 
-    def __repr__(self) -> str:
-        return f"<alignment {[*self.rotation.shape]}, CKA {[round(cka, 3) for cka in self.cka]}>"
-
-    def _repr_html_(self) -> str:
-        return self.df.pivot_table("value", "layer", ["metric", "arm"], sort=False).to_html()
+    def _summary(self) -> pd.DataFrame:
+        if self._held_out is None:
+            return pd.DataFrame({"cka": self.cka}).rename_axis("layer")
+        wide = self.df.pivot_table("value", "layer", ["metric", "arm"], sort=False)
+        return wide.assign(cka=self.cka)
 
 
 def procrustes(

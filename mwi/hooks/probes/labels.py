@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
@@ -79,16 +79,30 @@ class Labelled:
         if isinstance(label, Target):
             if label.mask[:, : inputs.size(model, "n_ctx")].shape != mask.shape:
                 raise ValueError(f"the target covers {label.mask.shape} but the games {mask.shape}")
-            target = partial(_select, _named(label))
-            for start in range(0, len(mask), 1000):
-                rows = np.arange(start, min(start + 1000, len(mask)))
-                _checked(target(rows), mask[rows], rows)
-        elif isinstance(games, Episodes) and (isinstance(label, str) or callable(label)):
-            target = partial(_compute, games, label, variant)
-        else:
+            return cls.of_target(tokens, mask, label)
+        if not isinstance(games, Episodes) or not (isinstance(label, str) or callable(label)):
             raise TypeError(
                 f"a label is a name, a Target or a function, not {type(label).__name__}"
             )
+        return cls._whole(tokens, mask, partial(_compute, games, label, variant))
+
+    @classmethod
+    def of_target(
+        cls, tokens: Int[np.ndarray, "game pos"], mask: Bool[np.ndarray, "game pos"], label: Target
+    ) -> Labelled:
+        target = partial(_select, _named(label))
+        for start in range(0, len(mask), 1000):
+            rows = np.arange(start, min(start + 1000, len(mask)))
+            _checked(target(rows), mask[rows], rows)
+        return cls._whole(tokens, mask, target)
+
+    @classmethod
+    def _whole(
+        cls,
+        tokens: Int[np.ndarray, "game pos"],
+        mask: Bool[np.ndarray, "game pos"],
+        target: Callable[[Rows], Target],
+    ) -> Labelled:
         rows = np.arange(len(tokens))
         schema = Schema.of(_checked(target(rows[:1]), mask[:1], rows))
         return cls(tokens, mask, schema, target, rows, rows)
@@ -101,8 +115,17 @@ class Labelled:
         mixed = self.only(np.random.default_rng(seed).permutation(len(self.rows)))
         return replace(mixed, label_rows=np.roll(mixed.rows, 1))
 
-    def batches(self, model: Hookable, points: list[Point], task: str) -> Iterator[Batch]:
-        for chosen, acts in capture.stream(model, self.tokens[self.rows], points, task):
+    def batches(
+        self, model: Hookable, points: list[Point], task: str, batch_size: int | None = None
+    ) -> Iterator[Batch]:
+        stream = capture.stream(model, self.tokens[self.rows], points, task, batch_size)
+        return self.beside(stream, points[0].kind or points[0].name)
+
+    def beside(
+        self, stream: Iterable[tuple[slice, Float[Tensor, "layer game pos *d"]]], site: str
+    ) -> Iterator[Batch]:
+        """`stream` has slices of `rows`, each with activations that may be written to."""
+        for chosen, acts in stream:
             rows = self.label_rows[chosen]
             target = _checked(self.target(rows), self.mask[rows], rows)
             if Schema.of(target) != self.schema:
@@ -113,7 +136,7 @@ class Labelled:
             values[known.numpy()] = target.values[known.numpy()]
             acts = acts.flatten(3)
             acts[:, ~known] = 0
-            capture.require_finite(acts, points[0].kind or points[0].name, self.rows[chosen].min())
+            capture.require_finite(acts, site, self.rows[chosen].min())
             yield Batch(acts, torch.from_numpy(values), known)
 
 

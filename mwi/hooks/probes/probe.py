@@ -23,9 +23,6 @@ from mwi.hooks.probes import probe_files
 from mwi.hooks.probes.labels import Label, Labelled, Schema
 from mwi.hooks.probes.probe_score import ProbeScore
 from mwi.hooks.probes.regression_score import RegressionScore
-from mwi.models import checkpoint
-from mwi.models.catalogue import locate
-from mwi.worlds import registry
 from mwi.worlds.base import Episodes
 
 Choice: TypeAlias = str | int | Sequence[str] | Sequence[int] | np.ndarray | Tensor
@@ -35,27 +32,58 @@ _LEAST_CHANCE = 1e-4  # of a uniform one: ridge outputs are clipped to it, which
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Probe:
-    """Scores `acts @ weight + bias`. An MLP probe puts a hidden ReLU layer before that."""
+    """A small model that reads a label from activations, with one set of weights for each layer.
+
+    `train_probe`, `fit_probe` and `load_probe` make one. Its *scores* are `acts @ weight + bias`,
+    with a hidden ReLU layer before that in an MLP probe. A label may have several *features* at
+    one position, such as the squares of a board, and each feature has a score for each class.
+
+    Attributes:
+        weight: `[layer, d, *feature, class]`, with no class axis for numbers.
+        bias: `[layer, *feature, class]`.
+        mean: The label's mean in fitting, with classes one-hot.
+        names: The names of the classes.
+        features: The names of the features.
+        site: The place in each layer that it reads.
+        label: The name of the label, if it was given by name.
+        variant: The variant whose rules gave the label, if one was named.
+        fingerprint: A hash of the weights of the model that it was fitted on, or `""`.
+        processing: Whether that model's LayerNorms were `"folded"` or `"unfolded"`.
+        kind: `"linear"`, `"logistic"` or `"mlp"`.
+        predicts: `"classes"`, `"numbers"` or `"distributions"`.
+        counts: For classes, how often each came up in fitting.
+        margin: Where scores are logits, the top score's mean lead in each layer.
+        hidden_weight: `[layer, d, hidden]`, in an MLP probe.
+        hidden_bias: `[layer, hidden]`, in an MLP probe.
+
+    Examples:
+        >>> model, probe = mwi.load("classic-6x6"), mwi.load_probe("classic-6x6", "board")
+        >>> games = mwi.world("classic-6x6").sample(2)
+        >>> probe.predict(model, games).shape  # layer, game, position, square
+        (8, 2, 32, 36)
+        >>> acts = mwi.activations(model, games, layers=[5])[0]
+        >>> probe(acts, layer=5).shape  # a score for empty, mine and yours
+        torch.Size([2, 32, 36, 3])
+        >>> probe.direction(5, feature="c3", to="mine").shape
+        torch.Size([256])
+
+    Guide: [probes](probes.md).
+    """
 
     weight: Float[Tensor, "layer d *output"]
-    """The output axes are `[*feature, class]`, or `[*feature]` for numbers."""
     bias: Float[Tensor, "layer *output"]
     mean: Float[Tensor, "*output"]
-    """Of the label in fitting, with classes one-hot."""
     names: tuple[str, ...]
     features: tuple[str, ...]
     site: str
     label: str | None
     variant: str | None
     fingerprint: str
-    """Of the model that it was fitted on."""
     processing: str | None = None
     kind: str = "linear"
     predicts: str = "classes"
     counts: Int[Tensor, "*feature class"] | None = None
-    """How often each class came up in fitting."""
     margin: Float[Tensor, " layer"] | None = None
-    """The usual lead of the top score, where scores are logits."""
     hidden_weight: Float[Tensor, "layer d hidden"] | None = None
     hidden_bias: Float[Tensor, "layer hidden"] | None = None
 
@@ -63,25 +91,88 @@ class Probe:
         shape = f"{len(self.weight)} layers of {self._width}"
         return f"<{self.kind} probe for {self.label or 'a target'} at {self.site}: {shape}>"
 
+    def __call__(self, acts: Tensor | ArrayLike, *, layer: int | None = None) -> Tensor:
+        """Compute the probe's scores for activations, on their device and with gradients.
+
+        Args:
+            acts: `[layer, ..., d]` with all of the probe's layers, or `[..., d]` with `layer`.
+                At a site with heads, the last two axes may be `[head, d_head]`.
+            layer: Which of the probe's layers to use. A probe of one layer needs none.
+
+        Returns:
+            A tensor with the last axis of `acts` replaced by `[*feature, class]`.
+        """
+        x, width = edits.as_tensor(acts), self._width
+        x = x.flatten(-2) if x.ndim > 1 and x.shape[-1] != width == x.shape[-2:].numel() else x
+        if x.shape[-1:] != (width,):
+            raise ValueError(f"{self} cannot read activations of shape {[*x.shape]}")
+        if layer is not None or len(self.weight) == 1:
+            index = sites.index(layer or 0, len(self.weight), "layer")
+            return self._scores(x[None], slice(index, index + 1))[0]
+        if x.ndim < 2 or len(x) != len(self.weight):
+            raise ValueError(
+                f"the activations have shape {[*x.shape]}, and the probe has {len(self.weight)} "
+                "layers; give them all along the first axis, or pass layer="
+            )
+        return self._scores(x, slice(None))
+
+    def decode(self, acts: Tensor | ArrayLike, *, layer: int | None = None) -> Tensor:
+        """Guess the label from activations, as `predict` does from a model and its games.
+
+        Args:
+            acts: As for calling the probe.
+            layer: Which of the probe's layers to use, if `acts` are of one.
+
+        Returns:
+            Classes, numbers or distributions, with the last axis of `acts` replaced by the label's.
+        """
+        return self._guess(self(acts, layer=layer), classes=self.predicts == "classes")
+
     def predict(
         self, model: Hookable, games: inputs.Games
     ) -> Shaped[np.ndarray, "layer game pos *feature"]:
-        """Each layer's guess, laid out as the labels are.
+        """Run a model on some games, and guess the label at every position from each layer.
 
-        Padding, and what does not fit the context, reads -1 for classes and NaN otherwise.
+        Args:
+            model: The model that the probe was fitted on. Any other gets a warning.
+            games: `Episodes` or tokens.
+
+        Returns:
+            An array `[layer, game, pos, *feature]`. Padding, and what does not fit the context,
+            reads -1 for classes and NaN otherwise.
         """
         return self._fill(model, games, classes=self.predicts == "classes")
 
     def probabilities(
         self, model: Hookable, games: inputs.Games
     ) -> Float[np.ndarray, "layer game pos *feature class"]:
-        """Each class's probability. Only a logistic or an MLP probe is fitted to calibrate them."""
+        """Run a model on some games, and give each class's probability at every position.
+
+        Only a logistic or an MLP probe is fitted so that these are calibrated.
+
+        Args:
+            model: The model that the probe was fitted on.
+            games: `Episodes` or tokens.
+
+        Returns:
+            An array `[layer, game, pos, *feature, class]`, with NaN at padding.
+        """
         if self.predicts == "numbers":
             raise ValueError(f"{self} predicts numbers, not probabilities")
         return self._fill(model, games, classes=False)
 
     def score(self, model: Hookable, games: inputs.Games, label: Label | None = None) -> Any:
-        """Against the probe's own label, or `label`. Use games that it was not fitted on."""
+        """Measure how well the probe reads the label, in each layer.
+
+        Args:
+            model: The model that the probe was fitted on.
+            games: `Episodes` or tokens that it was not fitted on.
+            label: A name, a `Target` or a function. The default is the label that the probe was
+                fitted to, if that was given by name.
+
+        Returns:
+            A `ProbeScore` for classes, and otherwise a `RegressionScore`.
+        """
         points = self._check(model, expect_same=True)
         variant = self.variant if label is None else None
         if (label := label or self.label) is None:
@@ -91,13 +182,23 @@ class Probe:
     def direction(
         self, layer: int, *, feature: str | int | None = None, to: str | int | None = None
     ) -> Float[Tensor, " d"]:
-        """The unit vector that raises the score of class `to` above the others, or a number."""
+        """Return the unit vector along which the probe reads one class, or one number.
+
+        Args:
+            layer: The probe's layer.
+            feature: The feature's name or index, such as the square `"d3"`, if there are several.
+            to: The class whose score the vector raises above the others, such as `"mine"`.
+        """
         rows = self._rows()[sites.index(layer, len(self.weight), "layer")]
         features, classes = self._choose(feature, to)
         return torch.nn.functional.normalize(rows[features[0], classes[0]], dim=0).float()
 
     def rotated(self, rotation: Tensor | ArrayLike) -> Probe:
-        """The probe for activations `acts @ rotation`: `[d, d_new]`, or one for each layer."""
+        """Return the probe that reads `acts @ rotation` as this one reads `acts`.
+
+        Args:
+            rotation: An orthogonal matrix `[d, d_new]`, or one for each layer, as `align` finds.
+        """
         matrix = edits.finite(rotation, "the rotation").detach().cpu().float()
         n_layers, d = len(self.weight), self._width
         if matrix.shape[:-1] not in ((d,), (n_layers, d)):
@@ -109,8 +210,13 @@ class Probe:
         return replace(self, **changes, fingerprint="", processing=None)
 
     def save(self, path: str | os.PathLike[str], *, half: bool = False) -> None:
-        """Write one safetensors file, for `load_probe(path)`."""
-        probe_files.write(Path(path), vars(self), half=half)
+        """Write the probe to one safetensors file, which `load_probe(path)` opens.
+
+        Args:
+            path: The file.
+            half: Store the weights in half precision.
+        """
+        probe_files.write(Path(path).expanduser(), vars(self), half=half)
 
     @property
     def _width(self) -> int:
@@ -164,19 +270,21 @@ class Probe:
                 raise ValueError(f"no direction: the probe never saw {names[f]} {outcomes[c]}")
         return features, classes
 
-    def _scores(
-        self, acts: Float[Tensor, "layer game pos d"]
-    ) -> Float[Tensor, "layer game pos *o"]:
-        self._require_shape(len(acts), acts.shape[3])
-        x, n_layers = acts.flatten(1, 2), len(acts)
+    def _scores(self, acts: Float[Tensor, "layer *batch d"], layers: slice) -> Tensor:
+        x = acts.reshape(len(acts), -1, acts.shape[-1])
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.hidden_weight is not None and self.hidden_bias is not None:
-            x = self.hidden_bias[:, None].baddbmm(x, self.hidden_weight).relu()
-        weight = self.weight.reshape(n_layers, x.shape[2], -1)
-        scores = self.bias.reshape(n_layers, 1, -1).baddbmm(x, weight)
-        return scores.reshape(*acts.shape[:3], *self.mean.shape)
+            x = self.hidden_bias[layers, None].to(x).baddbmm(x, self.hidden_weight[layers].to(x))
+            x = x.relu()
+        weight = self.weight[layers].reshape(len(x), x.shape[2], -1).to(x)
+        scores = self.bias[layers].reshape(len(x), 1, -1).to(x).baddbmm(x, weight)
+        return scores.reshape((*acts.shape[:-1], *self.mean.shape))
 
-    def _guess(self, acts: Float[Tensor, "layer game pos d"], *, classes: bool) -> Tensor:
-        scores = self._scores(acts)
+    def _read(self, acts: Float[Tensor, "layer game pos d"], *, classes: bool) -> Tensor:
+        self._require_shape(len(acts), acts.shape[3])
+        return self._guess(self._scores(acts, slice(None)), classes=classes)
+
+    def _guess(self, scores: Tensor, *, classes: bool) -> Tensor:
         if classes:
             return scores.max(-1).indices
         if self.predicts == "numbers":
@@ -198,7 +306,7 @@ class Probe:
         for rows, acts in capture.stream(model, tokens, points, "probing"):
             acts[:, torch.from_numpy(~mask[rows])] = 0
             capture.require_finite(acts, self.site, rows.start)
-            fitting[:, rows] = self._guess(acts.flatten(3), classes=classes).numpy()
+            fitting[:, rows] = self._read(acts.flatten(3), classes=classes).numpy()
         fitting[:, ~mask] = blank
         return guesses
 
@@ -209,7 +317,7 @@ class Probe:
             raise ValueError(f"this label's classes or features are not those of {self}")
         classes = self.predicts == "classes"
         guessed = (
-            (self._guess(batch.acts, classes=classes), batch)
+            (self._read(batch.acts, classes=classes), batch)
             for batch in data.batches(model, points, "probing")
         )
         return (ProbeScore if classes else RegressionScore)(self._schema, self.mean, guessed)
@@ -219,7 +327,7 @@ class Probe:
         self._require_shape(len(points), sites.width(model, points[0]) or self._width)
         if expect_same and self.fingerprint and sites.fingerprint(model) != self.fingerprint:
             state = sites.processing(model)
-            hint = f": those were {self.processing}" * (self.processing not in (None, state))
+            hint = "" if self.processing in (None, state) else f": those were {self.processing}"
             warnings.warn(
                 f"this probe was fitted on a model with other weights{hint}", stacklevel=3
             )
@@ -244,29 +352,3 @@ def _indices(choice: Choice, names: tuple[str, ...], what: str) -> Int[Tensor, "
             nearest = get_close_matches(str(item), names, cutoff=0)
             raise ValueError(f"unknown {what} {item!r}; the nearest are {', '.join(nearest)}")
     return torch.tensor(indices)
-
-
-def probe_path(model: str | os.PathLike[str], label: str, variant: str | None = None) -> Path:
-    return locate(model) / ".".join(filter(None, [label, variant, "probe.safetensors"]))
-
-
-def load_probe(
-    model: str | os.PathLike[str], label: str | None = None, *, variant: str | None = None
-) -> Probe:
-    """The probe for `label` that is kept with a model. Without `label`, the probe in a file."""
-    if label is None:
-        if not Path(model).is_file():
-            raise FileNotFoundError(f"no file {model}; for a model's probe, name its label too")
-        return Probe(**probe_files.read(Path(model)))
-    card = checkpoint.read_card(locate(model))
-    # A world of one variant has one board, whether or not it is asked for by name.
-    alone = variant is not None and registry.is_only(variant, card["world"])
-    path = probe_path(model, label, None if alone else variant)
-    if not path.is_file():
-        kept = sorted(file.name.rsplit(".", 2)[0] for file in path.parent.glob("*.probe.*"))
-        hint = f", or use one of {', '.join(kept)}" * bool(kept)
-        raise FileNotFoundError(f"{model} has no {path.name}; fit one with mwi.train_probe{hint}")
-    probe = Probe(**probe_files.read(path))
-    if probe.fingerprint != card["fingerprint"]:
-        raise ValueError(f"{path} was fitted on other weights than those beside it")
-    return probe

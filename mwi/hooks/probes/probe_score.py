@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,15 +12,23 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mwi import stats
+from mwi import results, stats
 from mwi.hooks.probes.labels import Batch, Schema
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+from mwi.results import Panel, Result
 
 
-class ProbeScore:
-    """Its tables have the columns value, low and high: a share, and its 95% interval."""
+class ProbeScore(Result):
+    """How often a probe of classes is right. `Probe.score` returns it.
+
+    Examples:
+        >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(5)
+        >>> score = mwi.load_probe("classic-6x6", "board").score(model, games)
+        >>> score.accuracy[5] > 0.97
+        True
+        >>> occupied = score.among(["mine", "yours"])
+
+    Guide: [probes](probes.md).
+    """
 
     _HEADLINE = ("accuracy", "majority")
 
@@ -68,7 +75,11 @@ class ProbeScore:
         return stats.stack(tables, "metric")
 
     def among(self, classes: Sequence[str]) -> pd.DataFrame:
-        """Accuracy by layer, where the true class is one of `classes`."""
+        """Return a table of the accuracy in each layer, counting only some of the labels.
+
+        Args:
+            classes: The names of the true classes to count, such as `["mine", "yours"]`.
+        """
         if unknown := set(classes) - set(self._names):
             raise ValueError(f"unknown classes {sorted(unknown)}; use {', '.join(self._names)}")
         chosen = np.isin(self._names, classes)
@@ -76,18 +87,23 @@ class ProbeScore:
         return stats.table(self._tally["class_hits"][..., chosen].sum(2), totals, self._layers)
 
     def by_move(self) -> pd.DataFrame:
-        """Accuracy by layer and move, counted from 1."""
+        """Return a table of the accuracy in each layer after each move, counted from 1."""
         totals = self._tally["move_totals"]
         axes = {**self._layers, "move": range(1, totals.shape[1] + 1)}
         return stats.table(self._tally["move_hits"], totals[:, None], axes)
 
-    def plot(self) -> Figure:
-        from mwi.viz.charts import curves
+    @property
+    def caption(self) -> str:
+        return (
+            "The share of labels that the probe reads right in each layer (accuracy), the share of "
+            "positions where it reads every label right (all_correct), and the accuracy of always "
+            "guessing the commonest class (majority)."
+        )
 
-        return curves(self.df, x="layer", by="metric", y_title="share right")
+    def _figure(self) -> Panel:
+        return results.curves(
+            "figure", self.caption, self.df, x="layer", by="metric", y="share right"
+        )
 
-    def __repr__(self) -> str:
-        return f"ProbeScore(accuracy={[round(share, 4) for share in self.accuracy]})"
-
-    def _repr_html_(self) -> str:
-        return self.df.pivot(index="layer", columns="metric", values="value").to_html()
+    def _summary(self) -> pd.DataFrame:
+        return self.df.pivot(index="layer", columns="metric", values="value")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -12,15 +11,25 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mwi import stats
+from mwi import results, stats
 from mwi.hooks.probes.labels import Batch, Schema
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+from mwi.results import Panel, Result
 
 
-class RegressionScore:
-    """R² is the share of the variance explained, pooled over the label's entries."""
+class RegressionScore(Result):
+    """How close a probe of numbers or distributions comes. `Probe.score` returns it.
+
+    R² is the share of the label's variance that the probe explains, pooled over its entries.
+
+    Examples:
+        >>> name = "classic+nomidflip-6x6"
+        >>> probe = mwi.load_probe(name, "posterior")
+        >>> score = probe.score(mwi.load(name), mwi.world(name).sample(9))
+        >>> len(score.r2)
+        8
+
+    Guide: [probes](probes.md).
+    """
 
     _HEADLINE = ("r2", "r2_of_mean")
 
@@ -54,7 +63,7 @@ class RegressionScore:
 
     @property
     def r2(self) -> list[float]:
-        """For each layer."""
+        """The R² of each layer."""
         return self.df.loc[self.df["metric"] == "r2", "value"].tolist()
 
     @cached_property
@@ -72,17 +81,19 @@ class RegressionScore:
             tables[f"{name}_of_mean"] = stats.tidy(values[:, [-1] * len(layers)], {"layer": layers})
         return stats.stack(tables, "metric")
 
-    def plot(self) -> Figure:
-        from mwi.viz.charts import curves
+    @property
+    def caption(self) -> str:
+        text = "The share of the label's variance that the probe explains in each layer (r2)"
+        if self._has_kl:
+            text += ", and the KL divergence of its guess from the truth, in nats (kl)"
+        return f"{text}. Those named of_mean are for always guessing the label's mean."
 
-        shown = self.df[self.df["metric"].isin(self._HEADLINE)]
-        return curves(shown, x="layer", by="metric", y_title="variance explained")
+    def _figure(self) -> Panel:
+        shown, y = self.df[self.df["metric"].isin(self._HEADLINE)], "variance explained"
+        return results.curves("figure", self.caption, shown, x="layer", by="metric", y=y)
 
-    def __repr__(self) -> str:
-        return f"RegressionScore(r2={[round(share, 4) for share in self.r2]})"
-
-    def _repr_html_(self) -> str:
-        return self.df.pivot(index="layer", columns="metric", values="value").to_html()
+    def _summary(self) -> pd.DataFrame:
+        return self.df.pivot(index="layer", columns="metric", values="value")
 
 
 def _r2(n: np.ndarray, truth: np.ndarray, squares: np.ndarray, errors: np.ndarray) -> np.ndarray:

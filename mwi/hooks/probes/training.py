@@ -1,30 +1,26 @@
-"""Fitting probes in one pass over the games, and testing them beside their controls."""
+"""Fitting probes, in one pass over a model's games or over activations that are at hand."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
-from mwi import inputs, stats
+from mwi import inputs
 from mwi.choices import require_one_of
-from mwi.hooks.core import sites
-from mwi.hooks.core.controls import untrained
+from mwi.hooks.core import edits, sites
 from mwi.hooks.core.sites import Hookable
 from mwi.hooks.probes.descent import DescentFitter
-from mwi.hooks.probes.labels import Label, Labelled
+from mwi.hooks.probes.labels import Batch, Label, Labelled
 from mwi.hooks.probes.probe import Probe
-from mwi.hooks.probes.probe_score import ProbeScore
-from mwi.hooks.probes.regression_score import RegressionScore
 from mwi.hooks.probes.ridge import RidgeFitter
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+from mwi.worlds.base import Target
 
 KINDS = ("linear", "logistic", "mlp")
 
@@ -41,15 +37,112 @@ def train_probe(
     hidden: int = 128,
     epochs: float = 4,
     seed: int = 0,
+    batch_size: int | None = None,
 ) -> Probe:
-    """Fit a probe from `site` to `label`, at every layer: a name, a Target or a function.
+    """Fit a probe: a small model that reads a label from activations, one for every layer.
 
-    `"linear"` is ridge regression, in closed form. `"logistic"` and `"mlp"` take `epochs` of
-    gradient descent.
+    The model runs over the games once, and no activations are kept, so memory does not grow with
+    the games. Score the probe on other games, or use `evaluate_probe`, which also runs controls.
+
+    Args:
+        model: Any model that mwi's tools take.
+        games: The `Episodes` or tokens to fit on.
+        label: What to read: the name of one of the world's labels, such as `"board"`; a `Target`
+            for these games; or a function from `Episodes` to a `Target`.
+        site: The place in each layer to read from, or one hook's full name.
+        kind: `"linear"` is ridge regression, solved exactly. `"logistic"`, for classes and
+            distributions, and `"mlp"`, with one hidden layer, are fitted by gradient descent.
+        variant: In a mixture, label every game by this variant's rules, for as long as they fit.
+        l2: The penalty on the squared weights, beside the loss summed over all positions.
+        hidden: The width of an `"mlp"` probe's hidden layer.
+        epochs: How many times, on average, gradient descent uses each position.
+        seed: Of gradient descent.
+        batch_size: Games in a batch. By default a batch has about 2,000 tokens.
+
+    Returns:
+        A `Probe`.
+
+    Examples:
+        >>> model, world = mwi.load("classic-6x6"), mwi.world("classic-6x6")
+        >>> probe = mwi.train_probe(model, world.sample(40, seed=0), "board")
+        >>> probe.score(model, world.sample(5, seed=1)).accuracy[5] > 0.9
+        True
+
+    Guide: [probes](probes.md).
     """
-    options = Options(site, kind, l2, hidden, epochs, seed)
+    options = Options(site, kind, l2, hidden, epochs, seed, batch_size)
     probe = fit(model, Labelled.of(model, games, label, variant), options)
     return replace(probe, label=label if isinstance(label, str) else None, variant=variant)
+
+
+def fit_probe(
+    acts: Tensor | ArrayLike,
+    labels: Target | Tensor | ArrayLike,
+    *,
+    site: str = "resid_post",
+    kind: str = "linear",
+    l2: float = 1.0,
+    hidden: int = 128,
+    epochs: float = 4,
+    seed: int = 0,
+) -> Probe:
+    """Fit a probe to activations that you already have, from `activations` or from anywhere else.
+
+    Args:
+        acts: With a `Target`, they are `[layer, game, pos, d]`, as `activations` returns them, or
+            `[game, pos, d]`. With an array of labels, they are `[layer, n, d]` or `[n, d]`.
+        labels: A `Target`, whose mask says which positions count; or an array `[n, ...]`, in which
+            integers and booleans are classes and floats are numbers.
+        site: Where the activations came from, for when the probe is later used on a model. If they
+            are of one layer, give that hook's full name, such as `"blocks.5.hook_resid_post"`.
+        kind: `"linear"`, `"logistic"` or `"mlp"`, as for `train_probe`.
+        l2: The penalty on the squared weights, beside the loss summed over all positions.
+        hidden: The width of an `"mlp"` probe's hidden layer.
+        epochs: How many times, on average, gradient descent uses each position.
+        seed: Of gradient descent.
+
+    Returns:
+        A `Probe` with as many layers as `acts`, or with one if they have no layer axis.
+
+    Examples:
+        >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(20)
+        >>> acts = mwi.activations(model, games, layers=[4, 5])
+        >>> probe = mwi.fit_probe(acts, games.target("board"))
+        >>> probe.decode(acts).shape  # layer, game, position, square
+        torch.Size([2, 20, 32, 36])
+
+    Guide: [probes on activations](probes.md#probes-on-activations).
+    """
+    options = Options(site, kind, l2, hidden, epochs, seed)
+    given, target = _paired(edits.as_tensor(acts).detach(), labels)
+    every = np.ones(given.shape[1:3], dtype=bool)
+
+    def batches(data: Labelled) -> Iterator[Batch]:
+        chunks = inputs.row_batches(len(every), every.shape[1], "fitting probes", None)
+        stream = ((rows, given[:, data.rows[rows]].to("cpu", torch.float32)) for rows in chunks)
+        return data.beside(stream, site)
+
+    return _fit(batches, Labelled.of_target(every, every, target), options)
+
+
+def _paired(acts: Tensor, labels: Target | Tensor | ArrayLike) -> tuple[Tensor, Target]:
+    """Activations `[layer, game, pos, ...]`, and their Target. Rows are games of one position."""
+    shape = [*acts.shape]
+    if isinstance(labels, Target):
+        acts, (n, n_pos) = acts[None] if acts.ndim == 3 else acts, labels.mask.shape
+        fits, wanted = acts.ndim > 3 and acts.shape[2] <= n_pos, f"{n}, {n_pos}"
+    else:
+        values = np.atleast_1d(edits.as_tensor(labels).detach().cpu().numpy())
+        n, kind = len(values), "numbers" if values.dtype.kind == "f" else "classes"
+        labels = Target(values[:, None], np.ones((n, 1)), kind)  # type: ignore[arg-type]
+        fits, wanted = acts.ndim in (2, 3), str(n)
+        acts = (acts[None] if acts.ndim == 2 else acts).unsqueeze(-2) if fits else acts
+    if not (fits and acts.shape[1] == n and acts.numel()):
+        raise ValueError(
+            f"the activations have shape {shape}; these labels need [layer, {wanted}, d] or "
+            f"[{wanted}, d]"
+        )
+    return acts, labels
 
 
 @dataclass(frozen=True)
@@ -60,6 +153,7 @@ class Options:
     hidden: int = 128
     epochs: float = 4
     seed: int = 0
+    batch_size: int | None = None
 
     def __post_init__(self) -> None:
         require_one_of(self.kind, KINDS, "kind of probe")
@@ -68,9 +162,19 @@ class Options:
                 raise ValueError(f"{name} is {getattr(self, name)}; it must be positive and finite")
 
 
-@torch.no_grad()
 def fit(model: Hookable, data: Labelled, options: Options) -> Probe:
-    points, schema = sites.resolve(model, options.site), data.schema
+    points = sites.resolve(model, options.site)
+
+    def batches(served: Labelled) -> Iterator[Batch]:
+        return served.batches(model, points, "fitting probes", options.batch_size)
+
+    probe = _fit(batches, data, options)
+    return replace(probe, fingerprint=sites.fingerprint(model), processing=sites.processing(model))
+
+
+@torch.no_grad()
+def _fit(batches: Callable[[Labelled], Iterator[Batch]], data: Labelled, options: Options) -> Probe:
+    schema = data.schema
     if (options.kind, schema.kind) == ("logistic", "numbers"):
         raise ValueError("a logistic probe needs classes or distributions; use 'linear' or 'mlp'")
     ridge = descent = None
@@ -86,7 +190,7 @@ def fit(model: Hookable, data: Labelled, options: Options) -> Probe:
         )
 
     total, n_rows, n_games = torch.zeros((), dtype=torch.float64), 0, 0
-    for batch in data.batches(model, points, "fitting probes"):
+    for batch in batches(data):
         acts, targets = batch.known(schema)
         total = total + targets.sum(0, dtype=torch.float64)
         n_rows, n_games = n_rows + len(targets), n_games + len(batch.mask)
@@ -113,71 +217,7 @@ def fit(model: Hookable, data: Labelled, options: Options) -> Probe:
         site=options.site,
         label=None,
         variant=None,
-        fingerprint=sites.fingerprint(model),
-        processing=sites.processing(model),
+        fingerprint="",
         kind=options.kind,
         predicts=schema.kind,
     )
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class ProbeEvaluation:
-    probe: Probe
-    score: ProbeScore | RegressionScore
-    _controls: dict[str, ProbeScore | RegressionScore]
-
-    @cached_property
-    def df(self) -> pd.DataFrame:
-        """Held-out accuracy, or R² for numbers and distributions, by `arm` and layer."""
-        metric, constant = self.score._HEADLINE
-        arms = {arm: s.df[s.df["metric"] == metric] for arm, s in self._scores.items()}
-        guess = self.score.df[self.score.df["metric"] == constant].assign(metric=metric)
-        return stats.stack(
-            {**arms, "majority class" if constant == "majority" else "mean": guess}, "arm"
-        )
-
-    def plot(self) -> Figure:
-        from mwi.viz.charts import curves
-
-        return curves(self.df, x="layer", by="arm", y_title=self.score._HEADLINE[0])
-
-    @property
-    def _scores(self) -> dict[str, ProbeScore | RegressionScore]:
-        return {"probe": self.score, **self._controls}
-
-    def _wide(self) -> pd.DataFrame:
-        return self.df.pivot_table("value", "layer", "arm", sort=False)
-
-    def __repr__(self) -> str:
-        return self._wide().round(4).to_string()
-
-    def _repr_html_(self) -> str:
-        return self._wide().to_html()
-
-
-def evaluate_probe(
-    model: Hookable,
-    games: inputs.Games,
-    label: Label,
-    *,
-    holdout: float = 0.2,
-    variant: str | None = None,
-    seed: int = 0,
-    **options: Any,
-) -> ProbeEvaluation:
-    """Fit a probe on some games and score it on the others, beside its controls.
-
-    They are the same probe fitted on an untrained model, and on other games' labels, and the best
-    constant guess. `options` are those of `train_probe`.
-    """
-    settings, data = Options(**options, seed=seed), Labelled.of(model, games, label, variant)
-    points = sites.resolve(model, settings.site)
-    fitted, held_out = (data.only(rows) for rows in inputs.split(len(data.rows), holdout, seed))
-    probe = fit(model, fitted, settings)
-    score = probe._score(model, points, held_out)
-    with untrained(model, seed) as blank:
-        controls = {"untrained model": fit(blank, fitted, settings)._score(blank, points, held_out)}
-    shuffled = fit(model, fitted.shuffled(seed), settings)
-    controls["shuffled labels"] = shuffled._score(model, points, held_out)
-    probe = replace(probe, label=label if isinstance(label, str) else None, variant=variant)
-    return ProbeEvaluation(probe, score, controls)

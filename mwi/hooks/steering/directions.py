@@ -18,7 +18,7 @@ from mwi.choices import require_one_of
 from mwi.hooks.core import capture, edits, sites
 from mwi.hooks.core.adapters import output_matrix
 from mwi.hooks.core.edits import Positions
-from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.core.sites import Hookable, Point, point_of
 
 MODES = ("add", "scale", "project_out", "replace")
 
@@ -71,16 +71,6 @@ def steer(
 
     with edits.changed(model, {point: change}, pos, head):
         yield
-
-
-def point_of(model: Hookable, site: str | None, layer: int | None, head: int | None) -> Point:
-    point = sites.locate(model, site or ("resid_post" if head is None else "z"), layer)
-    if head is not None:
-        if point.kind not in (None, *sites.HEAD_VECTORS, *sites.ATTENTION):
-            raise ValueError(f"{point.name} has no heads; leave out head=, or use site='z'")
-        if n_heads := sites.n_heads(model, point):
-            sites.index(head, n_heads, "head")
-    return point
 
 
 def direction_at(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,36 +13,47 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from mwi import inputs, stats
+from mwi import inputs, results, stats
 from mwi.hooks.core import edits
 from mwi.hooks.core.edits import Positions
 from mwi.hooks.core.metrics import Metric, MetricFunction
-from mwi.hooks.core.sites import Hookable
+from mwi.hooks.core.sites import Hookable, point_of
 from mwi.hooks.probes.probe import Choice, Probe
-from mwi.hooks.steering.directions import direction_at, point_of, steer
+from mwi.hooks.steering.directions import direction_at, steer
 from mwi.hooks.steering.interventions import run_arms, towards
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+from mwi.results import Panel, Result
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Response:
+class Response(Result):
+    """A metric under an edit, beside its controls. `dose_response` and `cross_probe` return it.
+
+    Attributes:
+        df: The metric for each `arm`, which is the condition, and for each `strength` if there are
+            several. It has intervals where the metric gives a value for each game.
+
+    Examples:
+        >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(2)
+        >>> steering = {"direction": torch.ones(256), "layer": 5, "strengths": [0, 1]}
+        >>> response = mwi.dose_response(model, games, lambda logits: logits[:, -1, 9], **steering)
+        >>> response.df["arm"].unique().tolist()
+        ['direction', 'random direction']
+
+    Guide: [steering](steering.md).
+    """
+
     df: pd.DataFrame
-    """The metric by `arm`, with intervals where the metric gives a value for each game."""
 
-    def plot(self) -> Figure:
-        from mwi.viz.charts import bars, curves
+    @property
+    def caption(self) -> str:
+        return (
+            "The metric's mean over games under each edit, which the column arm names. The random "
+            "direction is a control of the same length as the real one."
+        )
 
-        if "strength" in self.df:
-            return curves(self.df, x="strength", by="arm", y_title="metric")
-        return bars(self.df.assign(edit=""), x="edit", by="arm", y_title="metric")
-
-    def __repr__(self) -> str:
-        return self.df.to_string(index=False)
-
-    def _repr_html_(self) -> str:
-        return self.df.to_html(index=False)
+    def _figure(self) -> Panel:
+        x, draw = ("strength", results.curves) if "strength" in self.df else ("edit", results.bars)
+        return draw("figure", self.caption, self.df.assign(edit=""), x=x, by="arm", y="metric")
 
 
 @torch.no_grad()

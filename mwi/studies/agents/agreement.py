@@ -11,8 +11,8 @@ from scipy.stats import rankdata
 
 from mwi import stats
 from mwi.reservoirs import networks
+from mwi.results import Panel
 from mwi.studies.agents.records import N_STATES, Record
-from mwi.studies.findings import Panel
 
 Pairs = Float[np.ndarray, "agent agent"]
 

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from mwi import stats
+from mwi.results import Panel
 from mwi.studies.agents.records import HOLDS, Record
-from mwi.studies.findings import Panel
 
 
 def panels(records: Sequence[Record]) -> Iterator[Panel]:

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 from scipy.stats import binomtest, false_discovery_control, fisher_exact
 
 from mwi.reservoirs import networks
-from mwi.studies.findings import Panel
+from mwi.results import Panel
 
 Has = Bool[np.ndarray, " network"]
 

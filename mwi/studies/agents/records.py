@@ -17,7 +17,7 @@ from mwi.reservoirs.tasks.classic import make_envs
 from mwi.reservoirs.tasks.play import TEST_SEED, play, random_player
 from mwi.reservoirs.tasks.suite import CLASSIC
 from mwi.store import Format
-from mwi.train.ppo.numba_policy.policy import NumbaPolicy
+from mwi.train.ppo.algorithm import fast_player
 
 N_STATES = 64
 HOLDS = ("knocked out", "input at its mean", "rate at its mean")
@@ -71,7 +71,7 @@ class Record:
 
 def return_lost(policy: Policy) -> np.ndarray:
     """`[hold, species]`, on the same episodes. A mean is over the states that the agent visits."""
-    task, net = policy.card["task"], NumbaPolicy(policy)
+    task, net = policy.card["task"], fast_player(policy)
     n = 20 if task in CLASSIC else 3
     intact = play(net, make_envs(task, n), TEST_SEED, keep=1000)
     seen = intact.observations[intact.mask[:, :1000]]

@@ -10,8 +10,8 @@ from jaxtyping import Float
 
 from mwi import stats
 from mwi.reservoirs import networks
+from mwi.results import Panel, curves
 from mwi.studies.agents.records import Record
-from mwi.studies.findings import Panel, curves
 
 Curve = Float[np.ndarray, "rollout 3"]
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from mwi.models import agent_file
 from mwi.models.catalogue import AGENTS
@@ -37,6 +38,9 @@ class Run:
     task: str
     seed: int
     steps: int
+
+    def placed(self, cluster_has_gpu: bool) -> tuple[Self, int]:
+        return self, 0
 
     def run(self, folder: Path) -> Record:
         # This trains nothing where the agent is there, and refuses a folder of another run.

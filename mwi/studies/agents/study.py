@@ -11,8 +11,8 @@ from mwi import stats
 from mwi.models import agent_file
 from mwi.models.catalogue import shipped_agents
 from mwi.reservoirs.tasks.suite import TASKS
+from mwi.results import Panel
 from mwi.studies.agents import agreement, genes, properties, returns, runs
-from mwi.studies.findings import Panel
 
 
 def panels(**grid: Any) -> tuple[list[Panel], dict[str, Any]]:

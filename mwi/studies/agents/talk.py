@@ -14,7 +14,7 @@ from mwi.dialogue.cards import CARDS
 from mwi.dialogue.turns import Speaker, agents_of
 from mwi.models.catalogue import DATA
 from mwi.reservoirs.policy import Policy
-from mwi.studies.findings import Panel, bars
+from mwi.results import Panel, bars
 
 _CONTROL_DRAWS = 20
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from mwi import stats
+from mwi import results, stats
 from mwi.hooks.core import sites
-from mwi.hooks.core.controls import untrained
+from mwi.hooks.core.controls import as_untrained
 from mwi.hooks.probes.training import train_probe
-from mwi.studies import findings
-from mwi.studies.findings import Panel
+from mwi.results import Panel
 from mwi.studies.othello.context import StudyContext, implied_belief, means, only
 from mwi.studies.othello.identity import belief, belief_probe, from_tokens_alone, late_belief
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
@@ -37,7 +36,7 @@ def prior(context: StudyContext) -> list[Panel]:
         "that explains how it splits its probability between the disputed moves."
     )
     return [
-        findings.bars(
+        results.bars(
             "belief",
             about,
             means(beliefs).assign(prefixes="ambiguous"),
@@ -54,7 +53,7 @@ def _both_boards(context: StudyContext, prefixes: AmbiguousPrefixes) -> list[Pan
     )
     table = means(_read_both(context, prefixes), layer=context.layers)
     return [
-        findings.curves(
+        results.curves(
             "both boards",
             "Each variant's probe, on the squares where the two boards differ. With one board "
             "in the model, both are never right at once; by chance, one time in four.",
@@ -73,7 +72,7 @@ def _both_boards(context: StudyContext, prefixes: AmbiguousPrefixes) -> list[Pan
 
 def _read_both(context: StudyContext, prefixes: AmbiguousPrefixes) -> dict[str, np.ndarray]:
     truths, right = [], {}
-    for variant in context.world.variants:
+    for variant in context.variants:
         truths.append(prefixes.last(prefixes.games.labels("board", variant=variant)))
         guesses = context.board_probe(variant).predict(context.model, prefixes.games)
         right[variant] = prefixes.last(np.moveaxis(guesses, 0, 2)) == truths[-1][:, None]
@@ -90,7 +89,7 @@ def _identity(context: StudyContext) -> list[Panel]:
     tuned = np.array([probe.score(model, tuning, late_belief).r2 for probe in probes.values()])
     site, best = _SITES[tuned.max(1).argmax()], int(tuned.max(0).argmax())
     scores = {name: probe.score(model, games, late_belief) for name, probe in probes.items()}
-    with untrained(model, 0) as blank:
+    with as_untrained(model, 0) as blank:
         scores["untrained model"] = belief_probe(blank, fitted).score(blank, games, late_belief)
     r2 = stats.stack({arm: only(score.df, metric="r2") for arm, score in scores.items()}, "arm")
     chosen = r2[(r2["layer"] == best) & r2["arm"].isin([site, "untrained model"])]
@@ -105,7 +104,7 @@ def _identity(context: StudyContext) -> list[Panel]:
     }
     fidelity = {arm: 1 - abs(guess.clip(0, 1) - truth) for arm, guess in guesses.items()}
     return [
-        findings.curves(
+        results.curves(
             "identity",
             "Variance of the exact posterior that a linear probe explains, in the second half of "
             "ordinary games.",
@@ -115,7 +114,7 @@ def _identity(context: StudyContext) -> list[Panel]:
             y="R²",
         ),
         Panel("identity, best", "At the best site and layer, chosen on other games.", chosen),
-        findings.curves(
+        results.curves(
             "fidelity",
             "One less the gap between a probe's probability and the exact posterior.",
             means(fidelity, move=range(1, truth.shape[1] + 1)),
@@ -153,7 +152,7 @@ def _collapse(context: StudyContext, prefixes: AmbiguousPrefixes) -> list[Panel]
     gap = beliefs["a NoMidFlip-only move"][:, 1:] - beliefs["a Classic-only move"][:, 1:]
     gaps = np.nansum(gap, 1, keepdims=True), (~np.isnan(gap)).sum(1, keepdims=True)
     return [
-        findings.curves(
+        results.curves(
             "collapse",
             "The probability of NoMidFlip that the model's output implies, after one move that "
             "settles the game or does not, and further moves that both boards allow. An exact "

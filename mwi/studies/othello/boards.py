@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from mwi import stats
-from mwi.hooks.core.controls import untrained
+from mwi import results, stats
+from mwi.hooks.core.controls import as_untrained
 from mwi.hooks.probes.training import train_probe
-from mwi.studies import findings
-from mwi.studies.findings import Panel
+from mwi.results import Panel
 from mwi.studies.othello.context import StudyContext, only
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
 
 
 def boards(context: StudyContext) -> list[Panel]:
     model, by_layer, by_move, best = context.model, {}, {}, {}
-    for variant in context.world.variants:
+    for variant in context.variants:
         probe = context.board_probe(variant)
         tuning = context.games(TUNE_SEED, context.n // 3, variant)
         layer = int(np.argmax(probe.score(model, tuning).accuracy))
@@ -29,12 +28,12 @@ def boards(context: StudyContext) -> list[Panel]:
         }
         best[variant] = stats.stack(measures, "metric").query(f"layer == {layer}")
 
-    first = context.world.variants[0]
+    first = context.variants[0]
     fitted, tested = (
         context.games(FIT_SEED, context.n_fit, first),
         context.games(TEST_SEED, variant=first),
     )
-    with untrained(model, 0) as blank:
+    with as_untrained(model, 0) as blank:
         control = train_probe(blank, fitted, "board").score(blank, tested)
     by_layer[f"untrained model, {first}"] = only(control.df, metric="accuracy")
     if context.world.size == 6:  # it needs many games to be fair to, which is slow on 8x8
@@ -42,7 +41,7 @@ def boards(context: StudyContext) -> list[Panel]:
         mlp = train_probe(model, many, "board", kind="mlp", hidden=256).score(model, tested)
         by_layer[f"MLP probe, {first}"] = only(mlp.df, metric="accuracy")
     return [
-        findings.curves(
+        results.curves(
             "accuracy",
             "Squares read right by each variant's linear probe, on that variant's games.",
             stats.stack(by_layer, "probe"),

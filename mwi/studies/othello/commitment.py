@@ -12,11 +12,10 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from mwi import stats
+from mwi import results, stats
 from mwi.evaluation import alpha_and_kl
 from mwi.hooks.steering.directions import mean_difference, steer
-from mwi.studies import findings
-from mwi.studies.findings import Panel
+from mwi.results import Panel
 from mwi.studies.othello.context import StudyContext, implied_belief, means
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
 from mwi.worlds.othello.shared import AmbiguousPrefixes
@@ -50,7 +49,7 @@ def _beliefs(context: StudyContext, prefixes: AmbiguousPrefixes, lengths: range)
     late = prefixes.lengths >= 5
     axes = {"x": "moves", "by": "arm"}
     return [
-        findings.curves(
+        results.curves(
             "belief",
             "The probability of DelFlank on prefixes that both variants allow: exactly, and as the "
             "model's split between the disputed moves implies it.",
@@ -63,7 +62,7 @@ def _beliefs(context: StudyContext, prefixes: AmbiguousPrefixes, lengths: range)
             "The probability of Classic, from move 5 on.",
             means({"model": 1 - believed[late], "exact posterior": 1 - exact[late]}),
         ),
-        findings.curves(
+        results.curves(
             "likelihood",
             "How likely each variant is to play these prefixes. DelFlank has more moves to choose "
             "from, so an ideal predictor commits to Classic too.",
@@ -114,7 +113,7 @@ def _recovery(context: StudyContext, prefixes: AmbiguousPrefixes, lengths: range
     }
     read = {arm: _board(context, prefixes, each) for arm, each in edits.items()}
     return [
-        findings.curves(
+        results.curves(
             "recovery",
             "The share of the gap to a perfect DelFlank predictor, in alpha, closed by adding "
             "the difference of the variants' mean streams at one layer. Each layer's strength is "
@@ -129,7 +128,7 @@ def _recovery(context: StudyContext, prefixes: AmbiguousPrefixes, lengths: range
             "At the best layer, chosen on other prefixes.",
             recovered.query(f"layer == {best}"),
         ),
-        findings.curves(
+        results.curves(
             "board",
             f"DelFlank's board as its probe reads it, with layer {best} steered.",
             means(read, layer=layers),

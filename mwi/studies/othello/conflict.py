@@ -12,16 +12,15 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mwi import stats
+from mwi import results, stats
 from mwi.evaluation import alpha_and_kl
-from mwi.hooks.core.controls import untrained
+from mwi.hooks.core.controls import as_untrained
 from mwi.hooks.core.sites import Hookable
 from mwi.hooks.probes.labels import Labelled
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.probes.training import Options, fit
 from mwi.hooks.steering.directions import steer
-from mwi.studies import findings
-from mwi.studies.findings import Panel
+from mwi.results import Panel
 from mwi.studies.othello.context import StudyContext, means
 from mwi.studies.othello.identity import from_tokens_alone
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED, Episodes, Target
@@ -48,7 +47,7 @@ def conflict(context: StudyContext) -> list[Panel]:
     axes = {"x": "layer", "by": "arm", "y": "AUC"}
     return [
         _substrate(context, games),
-        findings.curves(
+        results.curves(
             "square differs",
             "Reading whether the two boards differ at a square, on ambiguous prefixes. Discs are "
             "compared only with others on the same square, so occupancy does not help.",
@@ -60,7 +59,7 @@ def conflict(context: StudyContext) -> list[Panel]:
             "At the best layer, chosen on other prefixes.",
             by_square.query(f"layer == {layer}"),
         ),
-        findings.curves(
+        results.curves(
             "legal moves differ",
             "Reading whether the legal moves differ.",
             by_moves,
@@ -79,7 +78,7 @@ def _beside_controls(
     probe, shuffled = (fit(model, each, Options()) for each in (data, data.shuffled(0)))
     arms = {"probe": _auc(model, probe, games, target)}
     arms["shuffled labels"] = _auc(model, shuffled, games, target)
-    with untrained(model, 0) as blank:
+    with as_untrained(model, 0) as blank:
         arms["untrained model"] = _auc(blank, fit(blank, data, Options()), games, target)
     return probe, arms
 
@@ -138,7 +137,7 @@ def _substrate(context: StudyContext, games: Episodes) -> Panel:
         arm: ((hits & agreed).sum((2, 3)) / agreed.sum((1, 2))).T for arm, hits in arms.items()
     }
     about = "The two variants' probes, on the discs that have the same colour on both boards."
-    return findings.curves(
+    return results.curves(
         "substrate", about, means(shares, layer=context.layers), x="layer", by="arm", y="share"
     )
 
@@ -151,7 +150,7 @@ def _rank(context: StudyContext, probe: Probe, layer: int, basis: Tensor, games:
         table = _auc(context.model, thin, games, _squares_differ(games)).query(f"layer == {layer}")
         tables.append(table.assign(rank=rank, arm="probe"))
     about = "The square probe at its best layer, cut down to its leading directions."
-    return findings.curves(
+    return results.curves(
         "rank", about, pd.concat(tables, ignore_index=True), x="rank", by="arm", y="AUC"
     )
 
@@ -164,7 +163,7 @@ def _overlap(context: StudyContext, probe: Probe) -> Panel:
     chance = (projector.diagonal(dim1=1, dim2=2).mean(1)).expand_as(inside)
     about = "The share of each conflict direction that lies in the span of Classic's board probe."
     table = means({"conflict probe": inside, "random direction": chance}, layer=context.layers)
-    return findings.curves("overlap", about, table, x="layer", by="arm", y="share")
+    return results.curves("overlap", about, table, x="layer", by="arm", y="share")
 
 
 def _removal(context: StudyContext, layer: int, basis: Tensor) -> Panel:
@@ -185,6 +184,6 @@ def _removal(context: StudyContext, layer: int, basis: Tensor) -> Panel:
                 )
             kl[arm] = alpha_and_kl(p, context.logits(prefixes).double().log_softmax(-1))[1]
     about = f"KL from the truth, with {len(basis)} directions projected out at layer {layer}."
-    return findings.bars(
+    return results.bars(
         "removal", about, means(kl).assign(prefixes="ambiguous"), x="prefixes", by="arm", y="KL"
     )

@@ -14,14 +14,16 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import inputs, stats
-from mwi.hooks.probes.probe import Probe, load_probe
+from mwi.hooks.probes.probe import Probe
+from mwi.hooks.probes.stored import load_probe
 from mwi.hooks.probes.training import train_probe
-from mwi.models.hooked import load
+from mwi.models.loading import load
 from mwi.worlds import registry
 from mwi.worlds.base import FIT_SEED, Episodes
 from mwi.worlds.othello import shared
+from mwi.worlds.othello.board import BoardWorld
 from mwi.worlds.othello.shared import AmbiguousPrefixes
-from mwi.worlds.othello.world import SMALL, Othello
+from mwi.worlds.othello.world import Othello
 
 _FIT_GAMES_PER_TEST_GAME = 3
 
@@ -31,21 +33,26 @@ class StudyContext:
     source: str | os.PathLike[str] | None
     """None for a model that came loaded."""
     model: Any
-    world: Othello
+    world: Any
+    """An Othello world; for `quality`, any world."""
     n: int
     """Games or prefixes behind each figure."""
     _probes: dict[str, Probe] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, given: Any, n: int, world: str | None) -> StudyContext:
+    def load(
+        cls, given: Any, n: int, world: str | None = None, device: str | None = None
+    ) -> StudyContext:
         source = given if isinstance(given, str | os.PathLike) else None
-        model = given if source is None else load(source, world=world)
-        known = registry.world(world) if world else inputs.world_of(model)
-        if not isinstance(known, Othello):
-            raise ValueError("the model names no Othello world in mwi's tokens; pass its world")
-        if inputs.device(model).type != "cpu":
-            raise ValueError("the studies run on the CPU; pass the model's path, or move it there")
+        model = given if source is None else load(source, world=world, device=device or "cpu")
+        if (known := registry.world(world) if world else inputs.world_of(model)) is None:
+            raise ValueError("the model names no world that is known here; pass or register it")
         return cls(source, model, known, n)
+
+    @property
+    def variants(self) -> tuple[str, ...]:
+        """The world's rule sets. One that is no mixture has just one."""
+        return self.world.variants if isinstance(self.world, BoardWorld) else (self.world.name,)
 
     @property
     def layers(self) -> range:
@@ -57,19 +64,18 @@ class StudyContext:
 
     def require(self, *variants: str) -> None:
         """Exactly these variants, in this order; or any two, if none are named."""
-        if self.world.variants != variants and (variants or len(self.world.variants) != 2):
+        if self.variants != variants and (variants or len(self.variants) != 2):
             wanted = "+".join(variants) or "two variants"
             raise ValueError(f"this study needs a model of {wanted}, not of {self.world.name}")
 
-    def alone(self, variant: str) -> Any:
-        return registry.world(variant + SMALL * (self.world.size == 6))
-
     def games(self, seed: int, n: int | None = None, variant: str | None = None) -> Episodes:
         """Ordinary games of the model's world, or of one of its variants."""
-        games = (self.alone(variant) if variant else self.world).sample(n or self.n, seed)
-        if variant:
-            made_by = np.full(len(games), self.world.variants.index(variant))
-            games = replace(games, world=self.world, variant=made_by)
+        if variant is None or len(self.variants) == 1:
+            games = self.world.sample(n or self.n, seed)
+        else:
+            alone = Othello({variant: 1}, self.world.size).sample(n or self.n, seed)
+            made_by = np.full(len(alone), self.variants.index(variant))
+            games = replace(alone, world=self.world, variant=made_by)
         return inputs.cut(games, self.model.cfg.n_ctx)
 
     def ambiguous_prefixes(
@@ -81,6 +87,8 @@ class StudyContext:
 
     def board_probe(self, variant: str) -> Probe:
         """The one kept with the model, or else one fitted on that variant's games."""
+        if not isinstance(self.world, BoardWorld):
+            raise ValueError(f"this study needs a model of Othello, not of {self.world.name}")
         if variant not in self._probes and self.source and "revision" in self.model.card:
             with suppress(FileNotFoundError):
                 self._probes[variant] = load_probe(self.source, "board", variant=variant)
@@ -94,17 +102,22 @@ class StudyContext:
     def logits(self, prefixes: AmbiguousPrefixes) -> Float[Tensor, "game vocab"]:
         """At each prefix's end. Neighbours share a batch, which is cut to their length."""
         found, lengths = [], prefixes.lengths
+        tokens = prefixes.games.tensor().to(inputs.device(self.model))
         for rows in np.array_split(np.arange(len(lengths)), -(-len(lengths) // 24)):
-            logits = self.model(prefixes.games.tensor()[rows, : lengths[rows].max()])
+            logits = self.model(tokens[rows, : lengths[rows].max()])
             found.append(logits[range(len(rows)), lengths[rows] - 1])
-        return torch.cat(found)
+        return torch.cat(found).cpu()
 
 
 def share(
     prefixes: AmbiguousPrefixes, logits: Float[Tensor, "game vocab"]
 ) -> Float[Tensor, " game"]:
     """The second variant's share of the probability on disputed moves."""
-    masses = logits[:, None].masked_fill(torch.from_numpy(~prefixes.only), -torch.inf).logsumexp(2)
+    masses = (
+        logits[:, None]
+        .masked_fill(torch.tensor(~prefixes.only, device=logits.device), -torch.inf)
+        .logsumexp(2)
+    )
     return masses.softmax(1)[:, 1]
 
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from mwi import stats
+from mwi import results, stats
+from mwi.results import Panel
 from mwi.scoring.board_edits import score_edits
-from mwi.studies import findings
-from mwi.studies.findings import Panel
 from mwi.studies.othello.context import StudyContext, only
 from mwi.worlds.base import TEST_SEED
 
 
 def cross_probes(context: StudyContext) -> list[Panel]:
     context.require()
-    tables, variants = {}, context.world.variants
+    tables, variants = {}, context.variants
     for own, other in (variants, variants[::-1]):
         games, others = (
             context.games(TEST_SEED, variant=own),
@@ -24,7 +23,7 @@ def cross_probes(context: StudyContext) -> list[Panel]:
         tables[own] = edits.df.replace({"arm": {"probe": "matched probe"}})
     table = stats.stack(tables, "games")
     return [
-        findings.bars(
+        results.bars(
             "error",
             "Wrong or missing moves on an edited board, for edits that change the legal moves. "
             "Every arm gets the same edits.",

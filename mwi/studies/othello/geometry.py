@@ -11,11 +11,10 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from mwi import stats
+from mwi import results, stats
 from mwi.hooks.geometry.alignment import procrustes
 from mwi.hooks.geometry.similarity import principal_angles
-from mwi.studies import findings
-from mwi.studies.findings import Panel
+from mwi.results import Panel
 from mwi.studies.othello.context import StudyContext, means, only
 from mwi.worlds.base import TEST_SEED
 from mwi.worlds.othello.variants import EMPTY
@@ -25,7 +24,7 @@ Rows = Float[Tensor, "layer square class d"]
 
 def geometry(context: StudyContext) -> list[Panel]:
     context.require()
-    probes = [context.board_probe(variant) for variant in context.world.variants]
+    probes = [context.board_probe(variant) for variant in context.variants]
     a, b = (probe._rows() for probe in probes)
     seen = probes[0]._seen & probes[1]._seen
     rng = torch.Generator().manual_seed(0)
@@ -44,7 +43,7 @@ def geometry(context: StudyContext) -> list[Panel]:
     fitted = means({arm: values.T for arm, values in cosines.items()}, layer=context.layers)
     held_out = only(procrustes(*probes).df, metric="cosine")
     panels = [
-        findings.curves(
+        results.curves(
             "similarity",
             "Mean cosine of the two probes' centred rows, with the rotation fitted on those same "
             "rows, as in the paper. Intervals are over squares.",
@@ -53,7 +52,7 @@ def geometry(context: StudyContext) -> list[Panel]:
             by="arm",
             y="cosine",
         ),
-        findings.curves(
+        results.curves(
             "held out",
             "The same on squares that the rotation was not fitted on.",
             held_out,
@@ -62,7 +61,7 @@ def geometry(context: StudyContext) -> list[Panel]:
             y="cosine",
         ),
     ]
-    if context.world.variants != ("classic", "nomidflip"):
+    if context.variants != ("classic", "nomidflip"):
         return panels  # the others share few prefixes on which to compare boards
     return [*panels, _disagreement(context, a, b, cosines["raw"])]
 
@@ -77,13 +76,13 @@ def _disagreement(
     games = context.ambiguous_prefixes(
         TEST_SEED, range(6, context.world.n_ctx - 4), 10 * context.n
     ).games
-    one, other = (games.labels("board", variant=v)[games.mask] for v in context.world.variants)
+    one, other = (games.labels("board", variant=v)[games.mask] for v in context.variants)
     rate = (one != other).sum(0) / np.maximum((one != EMPTY).sum(0), 1)
     angles = torch.zeros_like(cosines)
     for layer, square in product(*map(range, cosines.shape)):
         angles[layer, square] = principal_angles(a[layer, square, 1:], b[layer, square, 1:])[0]
     measures = {"cosine": cosines, "smallest principal angle": angles}
-    return findings.curves(
+    return results.curves(
         "disagreement",
         "Correlation, over squares, of how often a square's colour differs between the variants "
         "with how its two probes compare.",

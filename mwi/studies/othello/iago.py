@@ -11,11 +11,10 @@ import torch
 from jaxtyping import Float
 from scipy.stats import ortho_group
 
-from mwi import inputs, stats
+from mwi import inputs, results, stats
 from mwi.evaluation import alpha_and_kl
 from mwi.hooks.geometry.alignment import align, rotate
-from mwi.studies import findings
-from mwi.studies.findings import Panel
+from mwi.results import Panel
 from mwi.studies.othello.context import StudyContext, means, only
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED, Episodes
 
@@ -40,7 +39,7 @@ def iago(context: StudyContext) -> list[Panel]:
     }
     table = means(arms, layer=layers)
     return [
-        findings.curves(
+        results.curves(
             "alpha",
             "Alpha against Iago's next tokens, for Classic games with one layer's stream rotated. "
             "The rotation is the same for all layers, and fitted on other games.",
@@ -57,7 +56,7 @@ def iago(context: StudyContext) -> list[Panel]:
                 arms["one rotation"][:, :-1].mean(1, keepdims=True), {"arm": ["one rotation"]}
             ),
         ),
-        findings.curves(
+        results.curves(
             "cosine",
             "Cosine of the rotated Classic stream with the Iago stream of the same game.",
             only(fit.df, metric="cosine"),
@@ -88,6 +87,6 @@ def _alpha(
         for rows, tokens in inputs.batches(context.model, fed.tokens[:, :-1], "rotating"):
             p = torch.from_numpy(context.world.next_token_probs(meant[rows])[:, :-1])
             scores.append(
-                alpha_and_kl(p, context.model(tokens).double().log_softmax(-1))[0].mean(1)
+                alpha_and_kl(p, context.model(tokens).cpu().double().log_softmax(-1))[0].mean(1)
             )
     return torch.cat(scores).numpy()

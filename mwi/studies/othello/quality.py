@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
+import math
+
 import pandas as pd
 
-from mwi import stats
+from mwi import results, stats
 from mwi.evaluation import Evaluation, evaluate
-from mwi.hooks.core.controls import untrained
-from mwi.studies import findings
-from mwi.studies.findings import Panel
+from mwi.hooks.core.controls import as_untrained
+from mwi.results import Panel
 from mwi.studies.othello.context import StudyContext, only
 from mwi.worlds.base import TEST_SEED
 
 
 def quality(context: StudyContext) -> list[Panel]:
-    games = {v: context.games(TEST_SEED, variant=v) for v in context.world.variants}
+    games = {v: context.games(TEST_SEED, variant=v) for v in context.variants}
     scores = {variant: evaluate(context.model, each) for variant, each in games.items()}
-    with untrained(context.model, 0) as blank:
+    with as_untrained(context.model, 0) as blank:
         scores["untrained model"] = evaluate(blank, context.games(TEST_SEED))
     overall = stats.stack({name: _overall(score) for name, score in scores.items()}, "games")
     by_move = stats.stack({variant: scores[variant].df for variant in games}, "games")
     axes = {"x": "move", "by": "games"}
+    if not context.world.has_exact_probs:
+        about = "The loss on the tokens played, in nats, as the world has no exact distribution."
+        loss = results.curves("loss", "By move.", only(by_move, metric="loss"), y="loss", **axes)
+        return [Panel("overall", about, overall), loss]
     return [
         Panel("overall", "Against the exact distribution of the model's own world.", overall),
-        findings.curves(
-            "alpha", "Alpha by move.", only(by_move, metric="alpha"), y="alpha", **axes
-        ),
-        findings.curves(
+        results.curves("alpha", "Alpha by move.", only(by_move, metric="alpha"), y="alpha", **axes),
+        results.curves(
             "legal",
             "How often the top move is legal in the variant that made the game.",
             only(by_move, metric="top1_legal"),
@@ -37,7 +40,6 @@ def quality(context: StudyContext) -> list[Panel]:
 
 
 def _overall(score: Evaluation) -> pd.DataFrame:
-    rows = [
-        (name, getattr(score, name), *score.intervals[name]) for name in ("alpha", "top1_legal")
-    ]
+    names = ("loss",) if math.isnan(score.alpha) else ("alpha", "top1_legal")
+    rows = [(name, getattr(score, name), *score.intervals[name]) for name in names]
     return pd.DataFrame(rows, columns=["metric", "value", "low", "high"])

@@ -12,15 +12,17 @@ from jaxtyping import Float, Int
 
 from mwi import inputs, stats
 from mwi.evaluation import METRICS, Evaluation, evaluate
+from mwi.hooks.core.controls import untrained
 from mwi.hooks.core.sites import Hookable
-from mwi.hooks.probes.probe import Probe, load_probe, probe_path
+from mwi.hooks.probes.probe import Probe
+from mwi.hooks.probes.stored import load_probe, probe_path
 from mwi.hooks.probes.training import train_probe
-from mwi.models.hooked import load, untrained
+from mwi.models.loading import load
 from mwi.scoring.board_edits import EditScore, NoEditsError, score_edits
 from mwi.worlds.base import FIT_SEED, TUNE_SEED, Episodes, World
 
-PROBE_GAMES, TUNE_GAMES = 1000, 100
-_FEWEST_EDITS, _MOST_EDITS = 300, 3000
+PROBE_GAMES = 1000
+_MOST_EDITS = 3000
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,8 @@ class Report:
     untrained: Evaluation
     probes: pd.DataFrame
     probes_by_move: pd.DataFrame
+    probe_games: int
+    tune_games: int
     best_layer: int
     edits: EditScore | None
     shown: int
@@ -74,23 +78,35 @@ class Report:
         return json.loads(json.dumps(summary), parse_constant=lambda _: None)
 
 
-def fit_board_probe(model: Hookable, world: World) -> Probe:
+def fit_board_probe(model: Hookable, world: World, n: int = PROBE_GAMES) -> Probe:
     """The recipe of the shipped probes, and of their control."""
-    return train_probe(model, world.sample(PROBE_GAMES, FIT_SEED), "board")
+    return train_probe(model, world.sample(n, FIT_SEED), "board")
 
 
-def measure(name: str, games: Episodes, source: str, shown: int = 0) -> Report:
-    """Study the model `name` on `games`. A board probe is fitted if the model has none."""
-    model, world = load(name), games.world
+def measure(
+    name: str,
+    games: Episodes,
+    source: str,
+    shown: int = 0,
+    *,
+    probe_games: int = PROBE_GAMES,
+    device: str = "cpu",
+) -> Report:
+    """Study the model `name` on `games`. A board probe is fitted if the model has none.
+
+    The best layer is chosen on a tenth as many games as `probe_games`, and at least three edits
+    are tried for each of those.
+    """
+    model, world, tune_games = load(name, device=device), games.world, max(probe_games // 10, 1)
     card = model.card
     evaluation = evaluate(model, games)
-    stored = probe_path(name, "board").exists()
-    probe = load_probe(name, "board") if stored else fit_board_probe(model, world)
-    best_layer = int(np.argmax(probe.score(model, world.sample(TUNE_GAMES, TUNE_SEED)).accuracy))
+    stored = "revision" in card and probe_path(name, "board").exists()
+    probe = load_probe(name, "board") if stored else fit_board_probe(model, world, probe_games)
+    best_layer = int(np.argmax(probe.score(model, world.sample(tune_games, TUNE_SEED)).accuracy))
     score = probe.score(model, games)
 
-    control = untrained(card)
-    control_score = fit_board_probe(control, world).score(control, games)
+    control = untrained(model)
+    control_score = fit_board_probe(control, world, probe_games).score(control, games)
     tables = {metric: rows.drop(columns="metric") for metric, rows in score.df.groupby("metric")}
     probes = {
         "per square": tables["accuracy"],
@@ -101,7 +117,9 @@ def measure(name: str, games: Episodes, source: str, shown: int = 0) -> Report:
     }
 
     try:
-        edits = score_edits(model, probe, games, n=min(max(len(games), _FEWEST_EDITS), _MOST_EDITS))
+        edits = score_edits(
+            model, probe, games, n=min(max(len(games), 3 * tune_games), _MOST_EDITS)
+        )
     except NoEditsError:
         edits = None
 
@@ -115,9 +133,11 @@ def measure(name: str, games: Episodes, source: str, shown: int = 0) -> Report:
         untrained=evaluate(control, games),
         probes=stats.stack(probes, "metric"),
         probes_by_move=score.by_move(),
+        probe_games=probe_games,
+        tune_games=tune_games,
         best_layer=best_layer,
         edits=edits,
         shown=shown,
         guesses=probe.predict(model, game)[:, 0],
-        probs=model(game.tensor())[0].softmax(-1).detach().numpy(),
+        probs=model(game.tensor().to(device))[0].softmax(-1).detach().cpu().numpy(),
     )

@@ -11,12 +11,11 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from mwi import stats
+from mwi import results, stats
 from mwi.hooks.circuits.patching import patch
 from mwi.hooks.core import sites
 from mwi.hooks.steering.directions import mean_activation, steer
-from mwi.studies import findings
-from mwi.studies.findings import Panel
+from mwi.results import Panel
 from mwi.studies.othello.context import StudyContext, means, only, share
 from mwi.studies.othello.identity import belief, belief_probe, late_belief
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
@@ -50,7 +49,7 @@ def routing(
     heads, mlps = (_patched(context, triplets, over) for over in ("head", "mlp"))
     return [
         *_steering(context, layer, head, directions, strength),
-        findings.grid(
+        results.grid(
             "heads",
             "Three games differ in one move, which makes the game Classic, makes it NoMidFlip, or "
             "leaves it open. This is NoMidFlip's share of the disputed moves in the open game "
@@ -59,7 +58,7 @@ def routing(
             x="head",
             title="difference",
         ),
-        findings.bars(
+        results.bars(
             "mlps",
             "The same for each MLP.",
             mlps.assign(site="mlp"),
@@ -81,7 +80,7 @@ def _patched(context: StudyContext, triplets: list[AmbiguousPrefixes], over: str
         patch(context.model, source.games, still_open.games, metric, over=over, by_pos=False)
         for source in settled
     )
-    return stats.means((other._by_game - classic._by_game).numpy(), other._axes)
+    return stats.means((other.by_game - classic.by_game).numpy(), other.axes)
 
 
 def _triplets(context: StudyContext, seed: int) -> list[AmbiguousPrefixes]:
@@ -171,7 +170,7 @@ def _steering(
     ]
     curve = {"x": "strength", "by": "arm"}
     return [
-        findings.curves(
+        results.curves(
             "dose response",
             f"NoMidFlip's share of the disputed probability on ambiguous prefixes, with {name} "
             "steered at every position by a multiple of the difference between its mean outputs.",
@@ -184,14 +183,14 @@ def _steering(
             f"From strength {-strength} to {strength}.",
             pd.concat(summary, ignore_index=True),
         ),
-        findings.curves(
+        results.curves(
             "legal mass",
             "The probability left on moves that either variant allows.",
             means({arm: run[1] for arm, run in runs.items()}, strength=doses.round(2)),
             y="probability",
             **curve,
         ),
-        findings.grid(
+        results.grid(
             "every head",
             "The span for every head, on a quarter of the prefixes.",
             every,
@@ -214,6 +213,6 @@ def _origin(context: StudyContext) -> Panel:
         for site in ("attn_out", "mlp_out")
     }
     about = "Variance of the exact posterior that a linear probe explains in what each part writes."
-    return findings.curves(
+    return results.curves(
         "origin", about, stats.stack(scores, "site"), x="layer", by="site", y="R²"
     )

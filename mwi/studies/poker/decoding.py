@@ -13,7 +13,7 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from mwi import stats
-from mwi.hooks.core.controls import untrained
+from mwi.hooks.core.controls import as_untrained
 from mwi.hooks.core.sites import Hookable
 from mwi.hooks.probes.probe import Probe
 from mwi.studies.poker import readout, scores
@@ -30,7 +30,7 @@ _POOLS, _CASES_PER_CLASS = 10, 10
 
 def vectors(model: Hookable, arm: str, cases: Cases) -> Float[Tensor, "layer case d"]:
     if arm == UNTRAINED:
-        with untrained(model, 0) as blank:
+        with as_untrained(model, 0) as blank:
             return cases.activations(blank)
     return cases.raw_inputs() if arm == RAW else cases.activations(model)
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from mwi import stats
 from mwi.hooks.core.sites import Hookable
-from mwi.studies.findings import Panel, curves
+from mwi.results import Panel, curves
 from mwi.studies.poker.cases import Cases
 from mwi.studies.poker.decoding import MODEL, RAW, UNTRAINED, Decoded, vectors
 from mwi.worlds.base import TEST_SEED, TUNE_SEED

@@ -18,13 +18,13 @@ from mwi.studies.poker import readout
 from mwi.studies.poker.cases import Cases
 from mwi.studies.poker.decoding import HANDS, MODEL, TASKS, UNTRAINED, Decoded, decode, vectors
 from mwi.studies.poker.updating import strength
-from mwi.worlds.base import Episodes, Target
+from mwi.worlds.base import FIT_SEED, Episodes, Target
 from mwi.worlds.poker import vocab
 from mwi.worlds.poker.io import writing
 from mwi.worlds.poker.observer import N_BUCKETS
 from mwi.worlds.poker.world import Hands, Holdem
 
-PROBE_SIZE = 40
+PROBE_HANDS = 2400
 _LABELS = {"equity": ("equity", {}), "belief": ("belief_buckets", {"multiway": True})}
 
 
@@ -64,13 +64,21 @@ class Replay:
 
 
 @torch.no_grad()
-def measure(name: str, model: Any, hands: Hands, source: str, shown: int | None) -> Replay:
+def measure(
+    name: str,
+    model: Any,
+    hands: Hands,
+    source: str,
+    shown: int | None,
+    *,
+    probe_hands: int = PROBE_HANDS,
+) -> Replay:
     """By default it shows the longest hand in which the hero's cards are known."""
     fitting = inputs.cut(hands, model.cfg.n_ctx)
     if shown is None:
         known = _at_actions("equity", fitting).mask.sum(1)
         shown = int((known if known.any() else hands.mask.sum(1)).argmax())
-    decoded = {label: _probes(model, label) for label in _LABELS}
+    decoded = {label: _probes(model, label, probe_hands) for label in _LABELS}
     actions, beliefs = _actions(model, hands[shown], decoded)
     scores = {label: _scores(model, label, found, fitting) for label, found in decoded.items()}
     return Replay(
@@ -87,10 +95,11 @@ def _sampled(label: str, n: int, seed: int) -> Cases:
     return _at_actions(label, Holdem().sample(HANDS[seed] * n, seed))
 
 
-def _probes(model: Hookable, label: str) -> Decoded:
+def _probes(model: Hookable, label: str, n_hands: int) -> Decoded:
     """Unlike the study's, these are fitted at every seat's turn, at tables of every size."""
     task = TASKS[label]._replace(cases=partial(_sampled, label))
-    return decode(model, task, PROBE_SIZE, kinds=("linear",), arms=(MODEL, UNTRAINED))
+    size = max(n_hands // HANDS[FIT_SEED], 1)
+    return decode(model, task, size, kinds=("linear",), arms=(MODEL, UNTRAINED))
 
 
 def _scores(model: Hookable, label: str, found: Decoded, hands: Episodes) -> pd.DataFrame:

@@ -14,11 +14,11 @@ from scipy.special import rel_entr
 from torch import Tensor
 
 from mwi import inputs, stats
-from mwi.hooks.core.controls import untrained
+from mwi.hooks.core.controls import as_untrained
 from mwi.hooks.core.sites import Hookable
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.steering.directions import steer
-from mwi.studies.findings import Panel, curves
+from mwi.results import Panel, curves
 from mwi.studies.poker import readout
 from mwi.studies.poker.cases import Cases
 from mwi.studies.poker.decoding import MODEL, UNTRAINED, Decoded
@@ -49,7 +49,7 @@ def panels(model: Hookable, equity: Decoded, n: int) -> list[Panel]:
         noise *= each[layer].norm() / noise.norm(dim=1, keepdim=True)
         for arm, vector in ((name, each[layer]), (f"random, as long as the {name}", noise)):
             found[arm], layers[arm] = _steered(model, test, (layer, vector)), layer
-    with untrained(model, 0) as blank:
+    with as_untrained(model, 0) as blank:
         each = _directions(blank, equity.readers["linear", UNTRAINED].probe, fit)["pattern"]
         found[UNTRAINED], layers[UNTRAINED] = _steered(blank, test, (layer, each[layer])), layer
 

@@ -11,10 +11,10 @@ import torch
 from scipy.special import rel_entr
 
 from mwi import inputs, stats
-from mwi.hooks.core.controls import untrained
+from mwi.hooks.core.controls import as_untrained
 from mwi.hooks.core.sites import Hookable
-from mwi.models.hooked import load
-from mwi.studies.findings import Panel, bars, curves
+from mwi.models.loading import load
+from mwi.results import Panel, bars, curves
 from mwi.studies.poker import geometry, scores, steering, updating
 from mwi.studies.poker.cases import Cases
 from mwi.studies.poker.decoding import (
@@ -40,8 +40,8 @@ _ROWS = {
 }
 
 
-def poker_model(model: str | os.PathLike[str] | Hookable) -> Any:
-    loaded = load(model) if isinstance(model, str | os.PathLike) else model
+def poker_model(model: str | os.PathLike[str] | Hookable, device: str | None = None) -> Any:
+    loaded = load(model, device=device or "cpu") if isinstance(model, str | os.PathLike) else model
     if (found := inputs.vocab_size(loaded)) != vocab.N_TOKENS:
         raise ValueError(f"poker needs a model of holdem's {vocab.N_TOKENS} tokens, not of {found}")
     return loaded
@@ -112,7 +112,7 @@ def _prediction(model: Hookable, n: int) -> Panel:
 
     arms = {MODEL: predicted(model)}
     arms["naive observer"] = observer.observe(hands.tokens, naive=True)[0][cases.mask]
-    with untrained(model, 0) as blank:
+    with as_untrained(model, 0) as blank:
         arms[UNTRAINED] = predicted(blank)
     kl = np.stack([rel_entr(cases.truth, probs).sum(1) for probs in arms.values()], axis=1)
     counted = kinds[cases.mask][:, :, None]

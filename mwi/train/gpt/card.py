@@ -11,32 +11,35 @@ from mwi.evaluation import METRICS, evaluate
 from mwi.models.tied import TiedGPT
 from mwi.train.gpt.trainer import Trainer
 from mwi.worlds.base import TEST_SEED, Episodes
-from mwi.worlds.othello.world import Othello
 
-_TEST_GAMES = 1000
 _EARLIER = "In an earlier stage: "
 
 
 def describe(
-    trainer: Trainer, held_out: Episodes | None, earlier: Sequence[str], wall: float, cpu: float
+    trainer: Trainer,
+    held_out: Episodes | None,
+    n_games: int,
+    earlier: Sequence[str],
+    wall: float,
+    cpu: float,
 ) -> dict[str, Any]:
     """The model's shape, what its training cost, its held-out scores, and the recipe's priors.
 
     `held_out` stand in for fresh games. `earlier` are the notes of the stage before.
     """
     recipe, world = trainer.recipe, trainer.world
-    games = world.sample(_TEST_GAMES, TEST_SEED) if held_out is None else held_out[:_TEST_GAMES]
+    games = world.sample(n_games, TEST_SEED) if held_out is None else held_out[:n_games]
     scores = evaluate(trainer.model, inputs.cut(games, world.n_ctx))
-    names = [*METRICS, "loss"] if world._predicts(games) else ["loss"]
+    names = [*METRICS, "loss"] if world.probs_hold_for(games) else ["loss"]
     intervals = {
         name: [round(end, 5) for end in scores.intervals[name]] for name in names if len(games) > 1
     }
     return {
-        **world._constants(),
+        **world.card_fields(),
         "config": asdict(trainer.model.cfg),
         "tied": trainer.tied,
         "training": {
-            "games": sum(recipe.batch_shape(step, world.n_ctx)[1] for step in range(recipe.steps)),
+            "games": sum(recipe._batch_shape(step, world.n_ctx)[1] for step in range(recipe.steps)),
             "seconds": round(wall),
             "cpu_seconds": round(cpu),
             "device": trainer.device.type,
@@ -66,15 +69,7 @@ def _notes(trainer: Trainer, earlier: Sequence[str]) -> list[str]:
         notes.append("The target is the exact next-token distribution, not one sampled token.")
     if recipe.curriculum_share:
         notes.append(f"The first {recipe.curriculum_share:.0%} of steps saw shorter prefixes.")
-    if recipe.optimizer == "muon" and isinstance(trainer.world, Othello):
-        norm = trainer.model.cfg.normalization_type
-        notes.append(
-            "MetaOthello's models have width 512, GELU, LayerNorm and AdamW. This has width "
-            f"{recipe.d_model}, {recipe.activation}, {norm} and Muon."
-        )
-    notes += trainer.world._training_notes(recipe.telling_share)
-    if recipe.lean != 0.5:
-        notes.append(f"For the first half of the run, {recipe.lean:.0%} of those were Classic.")
+    notes += trainer.world.card_notes(asdict(recipe) | asdict(trainer.model.cfg))
     if recipe.dispute_weight:
         notes.append(
             f"A move that only one rule set allows weighed {1 + recipe.dispute_weight:g} times as "

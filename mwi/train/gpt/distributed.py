@@ -1,4 +1,4 @@
-"""The processes that `torchrun` starts for one run. Without it, a team of one."""
+"""The processes that `torchrun` starts for one run. Without it, there is just one."""
 
 from __future__ import annotations
 
@@ -33,13 +33,17 @@ def size() -> int:
     return dist.get_world_size() if joined else 1
 
 
+def rank() -> int:
+    return 0 if size() == 1 else dist.get_rank()
+
+
 def leads() -> bool:
     """Only the leader writes files and reports."""
-    return size() == 1 or dist.get_rank() == 0
+    return rank() == 0
 
 
 def share(shards: Sequence[Tensor]) -> Sequence[Tensor]:
-    return shards if size() == 1 else shards[dist.get_rank() :: size()]
+    return shards[rank() :: size()]
 
 
 def summed(tensors: list[Tensor]) -> list[Tensor]:

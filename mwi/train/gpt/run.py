@@ -12,28 +12,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
+from mwi import inputs
 from mwi.models import checkpoint
 from mwi.models.catalogue import locate
 from mwi.store import Format, check_writable
 from mwi.train.gpt import distributed, recorded
 from mwi.train.gpt.card import describe
-from mwi.train.gpt.recipe import Recipe, preset_for
+from mwi.train.gpt.recipe import Recipe
 from mwi.train.gpt.trainer import Trainer
+from mwi.train.resume import RunFolder, Settings, progress_bar
 from mwi.worlds import registry
 from mwi.worlds.base import Episodes, World
 
-SNAPSHOT_FILE = "resume.safetensors"
 _SNAPSHOT = Format("mwi-training-state", version=1, fields={"run": dict, "seconds": list})
-_SECONDS_BETWEEN_SNAPSHOTS = 5
+_DEFAULT_PRESET = "laptop"
 
 
 def train_model(
     world: World | str,
     out: str | os.PathLike[str],
     *,
-    preset: str = "laptop",
+    preset: str = _DEFAULT_PRESET,
     steps: int | None = None,
     seed: int = 0,
     init: str | os.PathLike[str] | None = None,
@@ -41,24 +41,48 @@ def train_model(
     half: bool = False,
     rate: float = 1.0,
     games: Episodes | None = None,
+    recipe: Recipe | None = None,
+    test_games: int = 1000,
 ) -> dict[str, Any]:
-    """Train a GPT into the folder `out` and return its card. The same call resumes a stopped run.
+    """Train a GPT to predict a world's next token, and store it as a checkpoint for `load`.
 
-    `init` names a checkpoint of the same shape to go on from. `half` stores half precision.
-    `rate` multiplies the preset's learning rates. `games` replace fresh ones; a tenth are held out.
+    No label is used. A snapshot is saved every few seconds, so the same call resumes a run that was
+    stopped, and returns at once if it has finished. A folder that holds another run is refused.
+
+    Args:
+        world: A `World`, or a world's name.
+        out: The folder for the checkpoint.
+        preset: The name of a recipe: `"tiny"` takes a minute, `"short"` half an hour and `"laptop"`
+            an hour or two, and `"plain"` is an ordinary GPT for a GPU.
+        steps: The number of steps, in place of the recipe's.
+        seed: Of the first weights and of the games.
+        init: A shipped name or a checkpoint of the same shape, whose weights to go on from. It
+            needs another `seed` than that run's, or the games would repeat.
+        device: Such as `"cpu"` or `"cuda:1"`. The default is a GPU if torch sees one.
+        half: Store the weights in half precision. The card then scores the rounded weights.
+        rate: A factor on the recipe's learning rates.
+        games: Recorded games to train on, in place of fresh ones. A tenth of them are held out.
+        recipe: A `Recipe` of your own, in place of `preset`.
+        test_games: How many held-out games the card's scores are measured on.
+
+    Returns:
+        The model's card: a dict of its recipe, its held-out `metrics` and the priors that it has.
+
+    Examples:
+        >>> card = mwi.train_model("classic-6x6", "runs/mine", preset="tiny", steps=9, test_games=9)
+        >>> mwi.load("runs/mine").card["metrics"] == card["metrics"]
+        True
+
+    Guide: [training](training.md).
     """
     world = registry.world(world) if isinstance(world, str) else world
-    recipe = preset_for(world.name, preset)
-    recipe = recipe if steps is None else replace(recipe, steps=steps)
-    if not 0 < rate < math.inf:
-        raise ValueError(f"rate is {rate}; it must be positive and finite")
-    recipe = replace(recipe, muon_rate=rate * recipe.muon_rate, adam_rate=rate * recipe.adam_rate)
-    recipe = recipe if world._is_exact else replace(recipe, targets="sampled")
+    given, recipe = recipe, _recipe(world, preset, recipe, steps, rate)
+    if not isinstance(test_games, int) or test_games < 1:
+        raise ValueError(f"test_games is {test_games!r}; it must be a whole number, 1 or more")
     fitted = held_out = None
     if games is not None:
         fitted, held_out = recorded.split(games, world)
-        recipe = recorded.fitted_to(recipe, fitted, steps)
-    out = Path(out).expanduser()
+        recipe = recorded.fitted_to(recipe, fitted, steps or (given.steps if given else None))
     start = None if init is None else checkpoint.read(locate(init))
     run = {
         "world": world.name,
@@ -66,39 +90,77 @@ def train_model(
         "recipe": json.loads(json.dumps(asdict(recipe))),  # as it will read back
         "init": start and start.card["fingerprint"],
     } | ({} if games is None else {"games": recorded.digest(games)})
+    folder = RunFolder(out := Path(out).expanduser(), _SNAPSHOT, run, _compared)
     if (out / checkpoint.CARD_FILE).exists():
         card = checkpoint.read(out).card
-        _require_same_run(out, card, run)
+        folder.require_same_run(card)
         return card
     check_writable(out / checkpoint.CARD_FILE)
 
-    flags = f"--preset {preset} --steps {recipe.steps} --seed {seed}" + " --half" * half
-    flags += f" --rate {rate}" * (rate != 1)
-    flags += " --games GAMES" * (games is not None)
-    if init is not None:
-        flags += f" --init {shlex.quote(str(init))}"
-    command = f"mwi train {shlex.quote(world.name)} {flags}"
-    if not type(world).__module__.startswith("mwi."):  # the command knows no such world
-        init = None if init is None else str(init)
-        options = f"{preset=}, steps={recipe.steps}, {seed=}, {init=}, {half=}, {rate=}"
-        options += ", games=games" * (games is not None)
-        command = f"mwi.train_model(world, out, {options})"
-    revision = 1 if start is None else start.card["revision"] + 1
+    options: dict[str, Any] = {"recipe": given} if given else {"preset": preset}
+    options |= {"steps": recipe.steps, "seed": seed, "half": half, "rate": rate, "init": init}
+    origin = {"revision": 1, "command": _command(world, options, games is not None)}
+    if start is not None:
+        earlier = [*start.card.get("earlier_commands", []), start.card.get("command")]
+        origin |= {"revision": start.card["revision"] + 1, "earlier_commands": earlier}
 
-    with distributed.joined(_device(device)) as own_device:
+    name = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    with distributed.joined(inputs.usable_device(name, "train")) as own_device:
         trainer = Trainer(recipe, world, seed, own_device, fitted)
         if start is not None:
             _go_on_from(start, trainer)
-        seconds = _train(trainer, out, run)
+        seconds = _train(trainer, folder)
         if distributed.leads():
-            weights = _as_stored(trainer, half)
-            card = {**run, "revision": revision, "command": command}
-            earlier = [] if start is None else start.card["notes"]
-            card |= describe(trainer, held_out, earlier, *seconds)
+            weights, notes = _as_stored(trainer, half), start.card["notes"] if start else []
+            card = run | origin | describe(trainer, held_out, test_games, notes, *seconds)
             checkpoint.write(out, weights, card, half=half)
-            for leftover in out.glob(f"*{SNAPSHOT_FILE}*"):  # with any draft that a kill left
-                leftover.unlink()
+            folder.remove_snapshot()
     return checkpoint.read_card(out)
+
+
+def _recipe(
+    world: World, preset: str, given: Recipe | None, steps: int | None, rate: float
+) -> Recipe:
+    if given is not None and not isinstance(given, Recipe):
+        raise TypeError(f"recipe takes a mwi.Recipe, not {given!r}; a name goes in preset=")
+    if given is not None and preset != _DEFAULT_PRESET:
+        raise ValueError(f"give a preset or a recipe; Recipe.preset({preset!r}, ...) changes one")
+    if not 0 < rate < math.inf:
+        raise ValueError(f"rate is {rate}; it must be positive and finite")
+    recipe = given or Recipe.preset(preset, world=world)
+    return replace(
+        recipe,
+        steps=recipe.steps if steps is None else steps,
+        muon_rate=rate * recipe.muon_rate,
+        adam_rate=rate * recipe.adam_rate,
+        targets=recipe.targets if world.has_exact_probs else "sampled",
+    )
+
+
+def _command(world: World, options: dict[str, Any], on_given_games: bool) -> str:
+    """A shell command where one can say it all, and otherwise the Python call."""
+    init = options["init"] and str(options["init"])
+    built_in = type(world).__module__.startswith("mwi.") and world.name not in registry.registered
+    if "recipe" in options or not built_in:
+        arguments = [repr(world.name) if built_in else "world", "out"]
+        arguments += [f"{key}={value!r}" for key, value in (options | {"init": init}).items()]
+        return f"mwi.train_model({', '.join(arguments)}{', games=games' if on_given_games else ''})"
+    words = ["mwi", "train", world.name]
+    for key in ("preset", "steps", "seed"):
+        words += [f"--{key}", str(options[key])]
+    if options["half"]:
+        words += ["--half"]
+    if options["rate"] != 1:
+        words += ["--rate", str(options["rate"])]
+    if on_given_games:
+        words += ["--games", "GAMES"]
+    return shlex.join([*words, "--init", init] if init else words)
+
+
+def _compared(run: Settings) -> Settings:
+    """A setting that a stored run does not mention had its default."""
+    recipe = {field.name: field.default for field in fields(Recipe)} | run["recipe"]
+    return {key: run.get(key) for key in ("world", "seed", "init", "games")} | recipe
 
 
 def _as_stored(trainer: Trainer, half: bool) -> dict[str, torch.Tensor]:
@@ -118,53 +180,26 @@ def _go_on_from(start: checkpoint.Checkpoint, trainer: Trainer) -> None:
     trainer.model.restore(start.weights)
 
 
-def _train(trainer: Trainer, out: Path, run: dict[str, Any]) -> list[float]:
+def _train(trainer: Trainer, folder: RunFolder) -> list[float]:
     """Take the steps that remain, and return the wall and CPU seconds that all of them took."""
-    snapshot, seconds = out / SNAPSHOT_FILE, [0.0, 0.0]
-    if snapshot.exists():
-        state, header = _SNAPSHOT.read_tensors(snapshot)
-        _require_same_run(out, header["run"], run)
-        trainer.load_state(state)
-        seconds = header["seconds"]
-    elif (out / checkpoint.WEIGHTS_FILE).exists():
-        raise ValueError(f"{out} already holds a {checkpoint.WEIGHTS_FILE}; choose another folder")
+    seconds = [0.0, 0.0]
+    if snapshot := folder.restore():
+        trainer.load_state(snapshot[0])
+        seconds = snapshot[1]["seconds"]
+    elif (folder.path / checkpoint.WEIGHTS_FILE).exists():
+        raise ValueError(
+            f"{folder.path} already holds a {checkpoint.WEIGHTS_FILE}; choose another folder"
+        )
 
     wall, cpu = time.monotonic() - seconds[0], time.process_time() - seconds[1]
-    done, steps, due, recent = trainer.steps_done, trainer.recipe.steps, 0.0, None
-    title = f"{run['world']}, resuming" if done else run["world"]
-    shown = {"mininterval": 1 if os.isatty(2) else 5, "disable": not distributed.leads()}
-    with tqdm(desc=title, total=steps, initial=done, **shown) as bar:
-        for loss in trainer.steps():
-            recent = loss if recent is None else 0.98 * recent + 0.02 * loss
+    steps, leads, recent = trainer.recipe.steps, distributed.leads(), None
+    with progress_bar(trainer.world.name, steps, trainer.steps_done, disable=not leads) as bar:
+        for losses in trainer.steps():
+            for loss in losses:
+                recent = loss if recent is None else 0.98 * recent + 0.02 * loss
             bar.set_postfix(loss=f"{recent:.4f}", refresh=False)
-            bar.update()
-            now = time.monotonic()
-            if distributed.leads() and (now >= due or trainer.steps_done == steps):
-                seconds = [now - wall, time.process_time() - cpu]
-                _SNAPSHOT.write_tensors(snapshot, trainer.state(), {"run": run, "seconds": seconds})
-                # However large the model, saving takes at most 1% of the time.
-                due = now + max(_SECONDS_BETWEEN_SNAPSHOTS, 100 * (time.monotonic() - now))
+            bar.update(len(losses))
+            if leads and (folder.due or trainer.steps_done == steps):
+                seconds = [time.monotonic() - wall, time.process_time() - cpu]
+                folder.save(trainer.state(), seconds=seconds)
     return seconds
-
-
-def _device(name: str | None) -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    try:
-        device = torch.device(name or accelerator or "cpu")
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0]
-        raise ValueError(f"cannot train on device {name!r}: {reason}") from error
-    return device
-
-
-def _require_same_run(out: Path, found: dict[str, Any], wanted: dict[str, Any]) -> None:
-    # A setting that a stored run does not mention had its default.
-    defaults = {field.name: field.default for field in fields(Recipe)}
-    theirs, ours = ({**defaults, **run["recipe"], **run} for run in (found, wanted))
-    for key in ("world", "seed", "init", "games", *wanted["recipe"]):
-        if theirs.get(key) != ours.get(key):
-            raise ValueError(
-                f"{out} holds another run, whose {key} is {theirs.get(key)}, not "
-                f"{ours.get(key)}; choose another folder, or remove that one"
-            )

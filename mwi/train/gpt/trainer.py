@@ -4,43 +4,48 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
 from torch import Tensor
 
 from mwi.models.config import Config
 from mwi.models.gpt import PlainGPT
 from mwi.models.tied import TiedGPT
 from mwi.train.gpt import distributed
-from mwi.train.gpt.batches import draw
+from mwi.train.gpt.batches import Batches
+from mwi.train.gpt.cpu_kernels.blocks import KernelGPT
 from mwi.train.gpt.muon import Muon
+from mwi.train.gpt.on_cpu import OnCpu
+from mwi.train.gpt.on_gpu import Acceleration, OnGpu
 from mwi.train.gpt.recipe import Recipe
 from mwi.worlds.base import Episodes, World
 
 MAX_SEED = 2**30 - 1
-_GPU_SHARD_TOKENS = 32_768
 
 
-def build(recipe: Recipe, world: World, seed: int) -> TiedGPT | PlainGPT:
+def build(recipe: Recipe, world: World, seed: int, *, kernels: bool = True) -> TiedGPT | PlainGPT:
     """The model that a run starts from."""
-    images = world._symmetries() if recipe.tied else None
+    images = world.token_symmetries() if recipe.tied else None
     if images is not None and len(images) > 1 and not recipe.tied_across_tokens:
         images = None
+    if images is not None and recipe.activation != "relu2":
+        raise ValueError(f"tied weights need relu2; for {recipe.activation}, set tied=False")
     shape = (recipe.n_layers, recipe.n_heads, recipe.d_model, recipe.d_mlp)
-    norm = "LN" if images is None else "RMSPre"
+    norm = "RMSPre" if images is not None else "LNPre" if recipe.folded else "LN"
     cfg = Config(*shape, len(world.vocab), world.n_ctx, recipe.activation, norm)
     rng = torch.Generator().manual_seed(seed)
     if images is None:
-        return PlainGPT(cfg, rng, world._token_parts())
-    return TiedGPT(cfg, torch.from_numpy(images), rng)
+        return PlainGPT(cfg, rng, world.token_parts())
+    return (KernelGPT if kernels else TiedGPT)(cfg, torch.from_numpy(images), rng)
 
 
 class Trainer:
-    """The games of a step depend on the seed and its number alone, so `state` is all of a run."""
+    """The games of a step depend on the seed and its number alone, so `state` is all of a run.
+
+    Any device but a CPU takes the accelerated path. So does a CPU, if `acceleration` is given.
+    """
 
     def __init__(
         self,
@@ -49,71 +54,64 @@ class Trainer:
         seed: int,
         device: torch.device,
         recorded: Episodes | None = None,
+        *,
+        acceleration: Acceleration | None = None,
     ) -> None:
         if not isinstance(seed, int) or not 0 <= seed <= MAX_SEED:
             raise ValueError(f"the seed is {seed!r}; use a whole number from 0 to {MAX_SEED}")
+        how = acceleration or (None if device.type == "cpu" else Acceleration.best_on(device))
         self.recipe, self.world, self.seed, self.device = recipe, world, seed, device
-        self.model = build(recipe, world, seed).to(device)
+        self.model = build(recipe, world, seed, kernels=how is None).to(device)
         self.tied = isinstance(self.model, TiedGPT)
         self.recorded, self.steps_done = recorded, 0
+        batches = Batches(recipe, world, seed, recorded)
+        self.path = OnGpu(self.model, batches, device, how) if how else OnCpu(self.model, batches)
 
         matrices = self.model.matrices()
-        others = [p for p in self.model.parameters() if all(p is not m for m in matrices)]
+        others = [p for p in self.model.parameters() if all(p is not m for m in matrices.values())]
         adam: dict[str, Any] = {"lr": recipe.adam_rate, "betas": recipe.betas, "fused": True}
-        decay = recipe.weight_decay
         self._optimizers: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(others, weight_decay=0, **adam),
-            Muon(matrices, lr=recipe.muon_rate, momentum=recipe.momentum, weight_decay=decay)
+            Muon(
+                matrices,
+                lr=recipe.muon_rate,
+                momentum=recipe.momentum,
+                weight_decay=recipe.weight_decay,
+                by_head=recipe.muon_by_head,
+                together=how is not None,
+                precision=how.precision if how else None,
+            )
             if recipe.optimizer == "muon"
-            else torch.optim.AdamW(matrices, weight_decay=decay, **adam),
+            else torch.optim.AdamW([*matrices.values()], weight_decay=recipe.weight_decay, **adam),
         ]
 
-    def steps(self) -> Iterator[float]:
-        """Train to the end of the recipe, yielding each step's KL from its targets."""
-        weights = list(self.model.parameters())
-        with _shard_pool(self.device) as pool:
-            while self.steps_done < self.recipe.steps:
-                arrays = draw(self.recipe, self.world, self.seed, self.steps_done, self.recorded)
-                tokens, *rest = (torch.tensor(array, device=self.device) for array in arrays)
-                size = self.recipe.shard_tokens if tokens.is_cpu else _GPU_SHARD_TOKENS
-                n_shards = min(
-                    len(tokens), max(math.ceil(tokens.numel() / size), distributed.size())
-                )
-                shards = [distributed.share(t.tensor_split(n_shards)) for t in (tokens, *rest)]
+    def steps(self) -> Iterator[list[float]]:
+        """Train to the end of the recipe, now and then yielding the latest steps' losses.
 
-                # The shards are fixed and summed in order, so the thread count changes nothing.
-                results = pool.map(self._loss_and_gradients, *shards)
-                total = next(results, None) or [*map(torch.zeros_like, [rest[0].sum(), *weights])]
-                for result in results:
-                    torch._foreach_add_(total, result)
-                loss, *gradients = distributed.summed(total)
-                if not loss.isfinite():
-                    raise FloatingPointError(f"training diverged at step {self.steps_done + 1}")
-
-                for weight, gradient in zip(weights, gradients, strict=True):
-                    weight.grad = gradient.contiguous()
-                torch.nn.utils.clip_grad_norm_(weights, self.recipe.clip)
+        Reading a loss makes the CPU wait for a GPU, so there that is done only every few steps.
+        """
+        recipe, weights, unread = self.recipe, list(self.model.parameters()), []
+        with closing(self.path.losses(range(self.steps_done, recipe.steps))) as losses:
+            for loss in losses:
+                torch.nn.utils.clip_grad_norm_(weights, recipe.clip)
                 for optimizer in self._optimizers:
-                    rate = optimizer.defaults["lr"] * self.recipe.rate_factor(self.steps_done)
+                    rate = optimizer.defaults["lr"] * recipe._rate_factor(self.steps_done)
                     optimizer.param_groups[0]["lr"] = rate
                     optimizer.step()
                 self.steps_done += 1
-                yield loss.item()
+                unread.append(loss)
+                if (
+                    len(unread) == self.path.steps_between_reports
+                    or self.steps_done == recipe.steps
+                ):
+                    yield self._finite(distributed.summed([torch.stack(unread)])[0].tolist())
+                    unread = []
 
-    def _loss_and_gradients(
-        self,
-        tokens: Int[Tensor, "game pos"],
-        p: Float[Tensor, "game pos vocab"],
-        weight: Float[Tensor, "game pos #vocab"],
-    ) -> list[Tensor]:
-        if not self.tied:  # games of one shard are about as long as each other; skip their padding
-            n_pos = int(weight.any(2).any(0).cumsum(0).argmax()) + 1
-            tokens, p, weight = tokens[:, :n_pos], p[:, :n_pos], weight[:, :n_pos]
-        with torch.enable_grad():
-            log_q = self.model(tokens).log_softmax(-1)
-            # The terms sum to KL(p, q), and each is least at q = p, so weights move no optimum.
-            loss = (weight * (torch.xlogy(p, p) - p * log_q + log_q.exp() - p)).sum()
-        return [loss.detach(), *torch.autograd.grad(loss, list(self.model.parameters()))]
+    def _finite(self, losses: list[float]) -> list[float]:
+        for step, loss in enumerate(losses, start=self.steps_done - len(losses) + 1):
+            if not math.isfinite(loss):
+                raise FloatingPointError(f"training diverged at step {step}")
+        return losses
 
     def state(self) -> dict[str, Tensor]:
         tensors = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
@@ -133,17 +131,3 @@ class Trainer:
             state["state"] = {index: under(f"optimizer{i}.{index}.") for index in indices}
             optimizer.load_state_dict(state)
         self.steps_done = int(tensors["steps_done"])
-
-
-@contextmanager
-def _shard_pool(device: torch.device) -> Iterator[ThreadPoolExecutor]:
-    """Threads that take a shard each: these matrices are too small for torch to split well."""
-    n_threads = torch.get_num_threads()
-    n_workers = n_threads if device.type == "cpu" else 1
-    pool = ThreadPoolExecutor(n_workers, initializer=torch.set_num_threads, initargs=(1,))
-    torch.set_num_threads(1)
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(n_threads)

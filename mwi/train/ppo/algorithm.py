@@ -48,6 +48,11 @@ class Rollout(NamedTuple):
     returns: Float32[np.ndarray, " sample"]
 
 
+def fast_player(policy: Policy) -> NumbaPolicy:
+    """The policy as training runs it, for playing many episodes without torch's overhead."""
+    return NumbaPolicy(policy)
+
+
 class PPO:
     def __init__(self, policy: Policy, envs: Envs, settings: Settings) -> None:
         self.net, self.envs, self.settings = NumbaPolicy(policy), envs, settings

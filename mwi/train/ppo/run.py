@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
-from tqdm.auto import tqdm
 
 from mwi.models import agent_file
 from mwi.reservoirs import catalogue
@@ -25,10 +24,9 @@ from mwi.reservoirs.tasks.play import TEST_SEED, Player, play, random_player
 from mwi.reservoirs.tasks.suite import CLASSIC, TASKS
 from mwi.store import Format, check_writable, fingerprint
 from mwi.train.ppo.algorithm import PPO, Settings
+from mwi.train.resume import RunFolder, progress_bar
 
-SNAPSHOT_FILE = "resume.safetensors"
 _SNAPSHOT = Format("mwi-ppo-state", version=1, fields={"run": dict, "progress": dict})
-_SECONDS_BETWEEN_SNAPSHOTS = 5
 _UNLISTED_BUDGET = 500_000
 
 
@@ -58,9 +56,10 @@ def train_agent(
         "settings": asdict(settings),
         "equations": _digest(system.plain()),
     }
+    folder = RunFolder(path.parent, _SNAPSHOT, run, dict)
     if path.exists():
         card = agent_file.read_card(path)
-        _require_same_run(path.parent, card, run)
+        folder.require_same_run(card)
         return card
     check_writable(path)
 
@@ -72,7 +71,7 @@ def train_agent(
     with threadpool_limits(1), closing(make_envs(task, settings.n_envs)) as envs:
         policy = Policy(system, envs.spaces, seed=seed)
         ppo = PPO(policy, envs, settings)
-        progress = _train(ppo, policy, path.with_name(SNAPSHOT_FILE), run)
+        progress = _train(ppo, policy, folder)
         card = {
             **run,
             "command": command,
@@ -82,8 +81,7 @@ def train_agent(
             **progress,
         }
     agent_file.write(path, policy, card)
-    for leftover in path.parent.glob(f"*{SNAPSHOT_FILE}*"):  # with any draft that a kill left
-        leftover.unlink()
+    folder.remove_snapshot()
     return agent_file.read_card(path)
 
 
@@ -101,23 +99,23 @@ def returns(player: Player, task: str, seed: int = TEST_SEED) -> list[float]:
     return played.returns.round(3).tolist()
 
 
-def _train(ppo: PPO, policy: Policy, snapshot: Path, run: dict[str, Any]) -> dict[str, Any]:
+def _train(ppo: PPO, policy: Policy, folder: RunFolder) -> dict[str, Any]:
     """Take the rollouts that remain. The curve has a row for each: steps, episodes, mean return."""
     progress: dict[str, Any] = {"cpu_seconds": 0.0, "curve": []}
-    if snapshot.exists():
-        state, header = _SNAPSHOT.read_tensors(snapshot)
-        _require_same_run(snapshot.parent, header["run"], run)
+    if snapshot := folder.restore():
+        state, header = snapshot
         progress, ppo.moments[:] = header["progress"], state.pop("moments").numpy()
         ppo.updates, ppo.reward_stats[:] = progress["updates"], progress["reward_statistics"]
         policy.load_state_dict(state)
 
-    size, curve = ppo.settings.rollout, progress["curve"]
+    run, size, curve = folder.run, ppo.settings.rollout, progress["curve"]
     # A simulator's state cannot be stored, so a run that resumes begins new episodes.
     ppo.envs.reset(int(np.random.default_rng([run["seed"], len(curve), 1]).integers(2**32)))
-    title = f"{run['reservoir']} on {run['task']}" + ", resuming" * bool(curve)
-    cpu, due = time.process_time() - progress["cpu_seconds"], 0.0
-    shown = {"mininterval": 1 if os.isatty(2) else 5, "unit": "step", "unit_scale": True}
-    with tqdm(desc=title, total=run["steps"], initial=size * len(curve), **shown) as bar:
+    title, cpu = (
+        f"{run['reservoir']} on {run['task']}",
+        time.process_time() - progress["cpu_seconds"],
+    )
+    with progress_bar(title, run["steps"], size * len(curve), unit="step", unit_scale=True) as bar:
         while size * len(curve) < run["steps"]:
             rng = np.random.default_rng([run["seed"], len(curve)])
             rollout, earned = ppo.collect(rng)
@@ -129,10 +127,9 @@ def _train(ppo: PPO, policy: Policy, snapshot: Path, run: dict[str, Any]) -> dic
             if earned:
                 bar.set_postfix({"return": mean, **logs}, refresh=False)
             bar.update(size)
-            if time.monotonic() >= due:
+            if folder.due:
                 state = {**policy.state_dict(), "moments": torch.from_numpy(ppo.moments)}
-                _SNAPSHOT.write_tensors(snapshot, state, {"run": run, "progress": progress})
-                due = time.monotonic() + _SECONDS_BETWEEN_SNAPSHOTS
+                folder.save(state, progress=progress)
     return progress
 
 
@@ -140,12 +137,3 @@ def _digest(plain: dict[str, Any]) -> str:
     """Of the equations alone: simulated scales differ in their last digits between machines."""
     described = {key: plain.get(key) for key in ("species", "program", "hidden")}
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
-
-
-def _require_same_run(out: Path, found: dict[str, Any], wanted: dict[str, Any]) -> None:
-    for key, value in wanted.items():
-        if found.get(key) != value:
-            raise ValueError(
-                f"{out} holds another run, whose {key} is {found.get(key)}, not {value}; "
-                "choose another folder, or remove that one"
-            )

@@ -120,7 +120,7 @@ def sample(
 
 
 @njit(cache=True, nogil=True)
-def sample_telling(
+def sample_revealing(
     rules: Rules, rival: Rules, state: Bits, eagerness: float, moves: Int[np.ndarray, " pos"]
 ) -> None:
     """Fill `moves` with a game under `rules` that tends to show that they are not `rival`.
@@ -133,12 +133,12 @@ def sample_telling(
         legal = legal_squares(rules, me, you)
         state, bits = _random(state)
         if (bits >> Bits(11)) < eagerness * 2.0**53:
-            telling = legal & ~legal_squares(rival, rival_me, rival_you)
-            for square in range(0 if telling else PASS):
+            revealing = legal & ~legal_squares(rival, rival_me, rival_you)
+            for square in range(0 if revealing else PASS):
                 disc = legal & (_ONE << Bits(square))
                 if disc and play(rules, me, you, disc) != play(rival, me, you, disc):
-                    telling |= disc
-            legal = telling if telling else legal
+                    revealing |= disc
+            legal = revealing if revealing else legal
         state, disc = _pick(state, legal)
         moves[ply] = np.int64(trailing_zeros(disc)) if disc else PASS
         me, you = play(rules, me, you, disc)

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from mwi.worlds.base import Episodes, Target, World, token_array
+from mwi.worlds.base import Episodes, Target, token_array
 from mwi.worlds.othello import engine
-from mwi.worlds.othello.variants import PAD
+from mwi.worlds.othello.board import BoardWorld
+from mwi.worlds.othello.variants import PAD, SWAPPED, Variant
 from mwi.worlds.othello.world import Othello
 
 _CLASSIC = Othello({"classic": 1}, 8)
@@ -20,14 +21,14 @@ _PASS = _CLASSIC.vocab.index("pass")
 _CLASSIC_TOKEN = np.flatnonzero(~np.isin(_CLASSIC.vocab, ["d4", "e4", "d5", "e5", "pass"]))
 
 
-class Passless(World):
+class Passless(BoardWorld):
     """When a side is stuck the other moves again, so parity does not tell whose move it is."""
 
     name = "classic-61"
     vocab = tuple(_CLASSIC.vocab[token] for token in _CLASSIC_TOKEN)
     n_ctx = 60
     label_names = ("board", "legal")
-    squares = _CLASSIC.squares
+    size, squares, variants = _CLASSIC.size, _CLASSIC.squares, _CLASSIC.variants
 
     def from_classic(self, games: Episodes) -> Episodes:
         """The same games in these tokens, with their passes left out."""
@@ -57,7 +58,7 @@ class Passless(World):
         return games
 
     def target(self, games: Episodes, name: str, **options: Any) -> Target:
-        if name not in self.label_names or options:
+        if name not in self.label_names or options not in ({}, {"variant": "classic"}):
             raise ValueError(f"the labels are {' and '.join(self.label_names)}, with no options")
         if name == "legal":
             legal = np.where(games.mask[..., None], self.next_token_probs(games) > 0, np.int8(-1))
@@ -80,6 +81,24 @@ class Passless(World):
         again = engine.legal_squares_of_each(rules.rules, you.ravel(), me.ravel()).reshape(me.shape)
         allowed = rules.legal_tokens(np.where(legal, legal, again))[..., _CLASSIC_TOKEN]
         return allowed * games.mask[..., None] / np.maximum(allowed.sum(-1, keepdims=True), 1)
+
+    def _drawn(self) -> list[Variant]:
+        return _CLASSIC._drawn()
+
+    def _variant_of(self, game: Episodes) -> Variant:
+        return self._drawn()[0]
+
+    def _move_tokens(self, rules: Variant) -> Int[np.ndarray, " move"]:
+        return np.array([self.vocab.index(m) if m in self.vocab else PAD for m in rules.move_index])
+
+    def _legal_on(
+        self, rules: Variant, boards: Int[np.ndarray, "n square"]
+    ) -> Bool[np.ndarray, "n vocab"]:
+        legal, again = rules.legal_after(boards), rules.legal_after(SWAPPED[boards])
+        return np.where(legal[:, _PASS, None], again, legal)[:, _CLASSIC_TOKEN]
+
+    def _black_moved(self, games: Episodes) -> Bool[np.ndarray, "game pos"]:
+        return games.mask & (self._with_passes(games)[1] % 2 == 0)
 
     def _with_passes(self, games: Episodes) -> tuple[Episodes, Int[np.ndarray, "game pos"]]:
         """The games in Classic's tokens, and the position there of each move."""

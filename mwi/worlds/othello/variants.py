@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Bool, Int, UInt64
+from jaxtyping import Bool, Int, UInt8, UInt64
 
 from mwi.worlds import square
 from mwi.worlds.othello import engine
@@ -19,6 +19,8 @@ EFFECTS = {
 }
 CLASSES = ("empty", "mine", "yours")
 EMPTY, MINE, YOURS = range(3)
+SWAPPED = np.array([EMPTY, YOURS, MINE])
+"""Indexed by a board, this gives the board as the other side sees it."""
 PAD = 0
 
 
@@ -81,11 +83,11 @@ class Variant:
     ) -> None:
         engine.sample(self.rules, seeds, games, self._token_of_bit, tokens)
 
-    def sample_telling(
+    def sample_revealing(
         self, rival: Variant, seed: int, eagerness: float, n_plies: int
     ) -> Int[np.ndarray, " pos"]:
         moves = np.empty(n_plies, dtype=np.int64)
-        engine.sample_telling(self.rules, rival.rules, engine.Bits(seed), eagerness, moves)
+        engine.sample_revealing(self.rules, rival.rules, engine.Bits(seed), eagerness, moves)
         return self._token_of_bit[moves]
 
     def replay(self, tokens: Int[np.ndarray, "game pos"]) -> Replay:
@@ -150,6 +152,13 @@ class Replay:
 
     def legal(self) -> Bool[np.ndarray, "game pos vocab"]:
         return self.variant.legal_tokens(self.legal_squares[:, 1:])
+
+    def legal_bits(self) -> tuple[UInt8[np.ndarray, "game pos 9"], Int[np.ndarray, " vocab"]]:
+        """`legal` as the bitboard's eight bytes and one for the pass, and each token's bit."""
+        squares = np.ascontiguousarray(self.legal_squares[:, 1:, None], dtype="<u8")
+        bits, never_set = self.variant._bit_of_token, engine.PASS + 1
+        sets = np.concatenate([squares.view(np.uint8), squares == 0], axis=2)
+        return sets, np.where(bits == engine.NO_MOVE, never_set, bits)
 
     def n_choices(self) -> Int[np.ndarray, "game pos+1"]:
         """How many moves were open before each ply; a forced pass is one."""

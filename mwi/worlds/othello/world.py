@@ -14,7 +14,8 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from mwi.choices import require_one_of
-from mwi.worlds.base import Episodes, Target, World, check_sample, token_array
+from mwi.worlds.base import Episodes, PackedProbs, Target, World, check_sample, token_array
+from mwi.worlds.othello.board import BoardWorld
 from mwi.worlds.othello.io import reading
 from mwi.worlds.othello.variants import CLASSES, PAD, Replay, Variant
 
@@ -23,7 +24,7 @@ MAX_GAMES = 10_000_000
 _GAMES_PER_TASK = 4096
 
 
-class Othello(World):
+class Othello(BoardWorld):
     """Games of uniformly random legal moves, each under one of `variants`, drawn from `prior`."""
 
     label_names = ("board", "legal", "variant", "posterior")
@@ -119,8 +120,18 @@ class Othello(World):
         return self._variants[self.variants.index(name.removesuffix(SMALL))]
 
     def _variant_of(self, game: Episodes) -> Variant:
-        """The variant that made one game or, if its tokens cannot tell, the first that may have."""
         return self._variants[self._candidates(game, self._replay(game), None)[:, 0, 0].argmax()]
+
+    def _move_tokens(self, rules: Variant) -> Int[np.ndarray, " move"]:
+        return rules.token_of_move
+
+    def _legal_on(
+        self, rules: Variant, boards: Int[np.ndarray, "n square"]
+    ) -> Bool[np.ndarray, "n vocab"]:
+        return rules.legal_after(boards)
+
+    def _black_moved(self, games: Episodes) -> Bool[np.ndarray, "game pos"]:
+        return games.mask & (np.arange(games.mask.shape[1]) % 2 == 0)
 
     def _drawn(self) -> list[Variant]:
         return [v for v, chance in zip(self._variants, self.prior, strict=True) if chance > 0]
@@ -157,27 +168,49 @@ class Othello(World):
             chosen = to_the_end & (self.prior[:, None] > 0)
         return chosen[..., None] & np.array([r.possible() for r in replays])
 
-    def _symmetries(self) -> Int[np.ndarray, "map 8 vocab"]:
+    def includes_world(self, other: World) -> bool:
+        return isinstance(other, Othello) and set(other.variants) <= set(self.variants)
+
+    def packed_probs(self, games: Episodes) -> PackedProbs:
+        replays = self._replay(games)
+        shares = np.moveaxis(self._posterior(replays), -1, 0)
+        chances = shares / np.stack([replay.n_choices()[:, 1:] for replay in replays])
+        sets, bits = zip(*(replay.legal_bits() for replay in replays), strict=True)
+        return PackedProbs(np.stack(sets), chances.astype(np.float32), np.stack(bits))
+
+    def token_symmetries(self) -> Int[np.ndarray, "map 8 vocab"]:
         return np.unique([variant.symmetries() for variant in self._variants], axis=0)
 
-    def _disputed(self, games: Episodes) -> Bool[np.ndarray, "game pos vocab"]:
+    def disputed_moves(self, games: Episodes) -> Bool[np.ndarray, "game pos vocab"]:
         one, other = self._rivals()
         either = one.replay(games.tokens).possible() | other.replay(games.tokens).possible()
         squares = one.legal_regardless(games.tokens) ^ other.legal_regardless(games.tokens)
         return np.pad(one.unpack(squares * either), [(0, 0), (0, 0), (1, 1)])  # padding, the pass
 
-    def _training_notes(self, telling_share: float) -> list[str]:
-        return [
-            f"In {telling_share:.0%} of games, moves were chosen to give the rules away. "
-            "The targets still assume uniform play."
-        ] * bool(telling_share)
+    def card_notes(self, settings: Mapping[str, Any]) -> list[str]:
+        notes = []
+        if settings["optimizer"] == "muon":
+            notes.append(
+                "MetaOthello's models have width 512, GELU, LayerNorm and AdamW. This has width "
+                "{d_model}, {activation}, {normalization_type} and Muon.".format_map(settings)
+            )
+        if share := settings["telling_share"]:
+            notes.append(
+                f"In {share:.0%} of games, moves were chosen to give the rules away. "
+                "The targets still assume uniform play."
+            )
+        if (classic := settings["lean"]) != 0.5:
+            notes.append(f"For the first half of the run, {classic:.0%} of those were Classic.")
+        return notes
 
-    def _sample_telling(self, n: int, seed: int, lean: float) -> Episodes:
+    def sample_revealing(self, n: int, seed: int, first_share: float) -> Episodes:
         rng, rivals = np.random.default_rng(seed), self._rivals()
         tokens = np.empty((n, self.n_ctx), dtype=np.int64)
         for game in tokens:
-            rules, rival = rivals if rng.random() < lean else rivals[::-1]
-            game[:] = rules.sample_telling(rival, int(rng.integers(2**63)), rng.random(), len(game))
+            rules, rival = rivals if rng.random() < first_share else rivals[::-1]
+            game[:] = rules.sample_revealing(
+                rival, int(rng.integers(2**63)), rng.random(), len(game)
+            )
         return Episodes(self, tokens, np.ones(tokens.shape, dtype=bool))
 
     def _rivals(self) -> list[Variant]:

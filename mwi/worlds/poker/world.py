@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -33,6 +34,26 @@ _OPTIONS = {
 }
 _LOSS_WEIGHTS = {"hero": 1.0, "rival": 2.0, "outcome": 0.5, "shown": 0.1, "forced": 0.05}
 """By what comes next. Cards as they are dealt, and the header, carry no loss."""
+
+_LAPTOP = {
+    "steps": 10_000,
+    "games_per_step": 48,
+    "n_layers": 5,
+    "d_model": 128,
+    "d_mlp": 384,
+    "muon_rate": 0.004,
+    "adam_rate": 0.004,
+    "weight_decay": 0.05,
+    "curriculum_share": 0,
+    "telling_share": 0.8,
+    "shard_tokens": 768,
+}
+_TINY_SHAPE = {"n_layers": 3, "n_heads": 4, "d_model": 64, "d_mlp": 192}
+_PRESETS = {
+    "tiny": _LAPTOP | _TINY_SHAPE | {"steps": 700, "games_per_step": 32},
+    "short": _LAPTOP | {"steps": 3000},
+    "laptop": _LAPTOP,
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,35 +151,44 @@ class Holdem(World):
             raise ValueError(f"these games are from {games.world.name}, not {self.name}")
         return games.tokens * games.mask
 
-    def _predicts(self, games: Episodes) -> bool:
+    def probs_hold_for(self, games: Episodes) -> bool:
         return games.origins is None  # real players have policies of their own
 
-    def _loss_weights(self, games: Episodes) -> Float[np.ndarray, "game pos"]:
+    def loss_weights(self, games: Episodes) -> Float[np.ndarray, "game pos"]:
         rows = next_kinds(self._tokens(games))
         return np.select([rows[kind] for kind in _LOSS_WEIGHTS], [*_LOSS_WEIGHTS.values()])
 
-    def _sample_telling(self, n: int, seed: int, lean: float) -> Episodes:
+    def sample_revealing(self, n: int, seed: int, first_share: float) -> Episodes:
         tokens = simulate.hands(n, seed, lively=True)[1]
         return Episodes(self, tokens, tokens != vocab.PAD)
 
-    def _token_parts(self) -> tuple[Float[np.ndarray, "vocab _"], ...]:
+    def token_parts(self) -> tuple[Float[np.ndarray, "vocab _"], ...]:
         card = np.arange(len(VOCAB))[:, None] - vocab.CARD
         ranks = card // 4 == np.arange(13)
         suits = (card % 4 == np.arange(4)) & ranks.any(1)[:, None]
         return ranks.astype(np.float32), suits.astype(np.float32)
 
-    def _disguised(self, games: Episodes, rng: np.random.Generator) -> Episodes:
+    def augment_games(self, games: Episodes, rng: np.random.Generator) -> Episodes:
         suits = rng.permuted(np.tile(np.arange(4), (len(games), 1)), axis=1)
         suit = (games.tokens - vocab.CARD) % 4
         moved = games.tokens - suit + np.take_along_axis(suits, suit, 1)
         return replace(games, tokens=np.where(vocab.is_card(games.tokens), moved, games.tokens))
 
-    def _constants(self) -> dict[str, Any]:
+    def read_for_training(
+        self, path: str | os.PathLike[str], *, skip_invalid: bool = False
+    ) -> Hands:
+        return self.read(path, skip_invalid=skip_invalid, seat="all")
+
+    def training_presets(self) -> Mapping[str, Mapping[str, Any]]:
+        return _PRESETS
+
+    def card_fields(self) -> dict[str, Any]:
         return {"blinds": [SMALL_BLIND, BIG_BLIND], "policy": POLICY._asdict()}
 
-    def _training_notes(self, telling_share: float) -> list[str]:
+    def card_notes(self, settings: Mapping[str, Any]) -> list[str]:
+        telling_share = settings["telling_share"]
         weights = ", ".join(f"{kind} {weight:g}" for kind, weight in _LOSS_WEIGHTS.items())
-        telling = (
+        revealing = (
             f"{telling_share:.0%} of hands were mostly heads-up, with fewer folds and all-ins than "
             "the policy's; in three quarters of those, the board and some of the hero's cards came "
             "from a stripped deck. The targets still assume the policy."
@@ -167,7 +197,7 @@ class Holdem(World):
             "A card's embedding is the sum of its rank's, its suit's and its own, and the first "
             "layer starts out attending to cards of the same rank or suit. Both are priors.",
             f"The header and the deal carry no loss. The other tokens weigh: {weights}.",
-            *[telling] * bool(telling_share),
+            *([revealing] if telling_share else []),
         ]
 
 

@@ -179,7 +179,7 @@ def test_a_label_uses_no_later_token_and_no_suit_by_name(hands, name):
         np.testing.assert_array_equal(part.values, whole.values[:, :n_pos])
     assert not (whole.mask & vocab.from_show_on(some.tokens)).any()
     if name != "belief":
-        moved = WORLD._disguised(some, np.random.default_rng(0))
+        moved = WORLD.augment_games(some, np.random.default_rng(0))
         assert (moved.tokens != some.tokens).any()
         error = 0.02 if name == "posterior_equity" else 1e-6  # sampled, before the flop
         np.testing.assert_allclose(moved.labels(name), whole.values, atol=error)

@@ -49,7 +49,7 @@ def test_betting_outside_the_rules_masks_the_belief_but_not_the_cards():
 
 def test_only_what_is_not_dealt_carries_loss():
     hand, words = WORLD.from_tokens(HAND), np.array([*HAND.split()[1:], "nothing"])
-    free = words[WORLD._loss_weights(hand)[0] == 0]
+    free = words[WORLD.loss_weights(hand)[0] == 0]
     assert " ".join(free) == "S100 AT1 As Ks Jh 7h 2c Kd Js nothing"
     kinds = next_kinds(hand.tokens)
     assert (words[kinds["shown"][0]].tolist(), words[kinds["outcome"][0]]) == (["Jd", "Qc"], "LOSE")

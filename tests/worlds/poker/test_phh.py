@@ -133,7 +133,7 @@ def test_a_broken_hand_is_named_with_its_file_and_reason(read, text, message):
         read(text)
 
 
-def test_a_folder_is_read_whole_and_invalid_hands_can_be_skipped(tmp_path, monkeypatch):
+def test_a_folder_is_read_whole_and_invalid_hands_can_be_skipped(tmp_path):
     (tmp_path / "more").mkdir()
     (tmp_path / "a.PHH").write_text(phh())
     (tmp_path / "more/b.phhs").write_text(f"[1]\n{phh('p1 f')}\n[2]\n{phh()}")
@@ -146,7 +146,8 @@ def test_a_folder_is_read_whole_and_invalid_hands_can_be_skipped(tmp_path, monke
         WORLD.read(tmp_path, seat=4)
     with pytest.raises(ValueError, match="seat is 0"):
         WORLD.read(tmp_path, seat=0)
-    monkeypatch.setattr(reading, "MAX_BYTES", 100)
+    with (tmp_path / "huge.phhs").open("wb") as file:
+        file.truncate(reading.MAX_BYTES)
     with pytest.raises(ValueError, match="read it in parts"):
         WORLD.read(tmp_path)
 

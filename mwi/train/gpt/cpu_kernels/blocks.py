@@ -6,7 +6,6 @@ goes through every layer while it is in cache, and other threads are free to tak
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from mwi.models.config import Config
 from mwi.models.symmetry import ORDER
+from mwi.models.tied import TiedGPT
 from mwi.train.gpt.cpu_kernels.operations import (
     COLUMNS,
     ROWS,
@@ -31,7 +31,6 @@ from mwi.train.gpt.cpu_kernels.operations import (
     kernel,
     linear,
     normalise,
-    to_plain,
 )
 from mwi.train.gpt.cpu_kernels.simd import WIDTH
 
@@ -83,23 +82,6 @@ def _forward(x: Stream, maps: _Maps, bias: Stream, tape: _Tape) -> None:
     for layer in range(len(bias)):
         _attention(x, maps, layer, tape, layer)
         _mlp(x, maps, bias, layer, tape, layer)
-
-
-@kernel
-def _read(
-    x: Stream,
-    maps: _Maps,
-    bias: Stream,
-    work: _Tape,
-    from_mid: bool,
-    out: Float32[np.ndarray, "layer pos d"],
-) -> None:
-    slot = len(work.streams) - 1
-    for layer in range(len(out)):
-        if layer or not from_mid:
-            _attention(x, maps, layer, work, slot)
-        _mlp(x, maps, bias, layer, work, slot)
-        to_plain(x, out[layer])
 
 
 @kernel
@@ -177,30 +159,12 @@ class _Blocks(torch.autograd.Function):
         return torch.from_numpy(d_x), torch.from_numpy(d_bias), *d_weights
 
 
-def blocks(
-    x: Float[Tensor, "game pos d"], bias: Float[Tensor, "layer m"], weights: list[Tensor]
-) -> Float[Tensor, "game pos d"]:
-    """`weights` holds the signs and then the plane of q, k, v, out, up and down."""
-    padded = F.pad(x, (0, 0, 0, -x.shape[1] % ROWS))  # later positions do not touch earlier ones
-    return _Blocks.apply(padded, bias.repeat(1, ORDER), *weights)[:, : x.shape[1]]
+class KernelGPT(TiedGPT):
+    """A `TiedGPT` whose blocks run as the kernels above, wherever those apply."""
 
-
-def streams(
-    x: Float[Tensor, "game pos d"],
-    bias: Float[Tensor, "layer m"],
-    weights: list[Tensor],
-    from_mid: bool,
-) -> Float[Tensor, "layer game pos d"]:
-    """The stream after each layer, in the plain basis. `from_mid` skips the first attention."""
-    games, maps = _spaced(F.pad(x, (0, 0, 0, -x.shape[1] % ROWS))), _maps(weights)
-    biases, out = _spaced(bias.repeat(1, ORDER)), x.new_empty(len(bias), *x.shape)
-
-    def fill(rows: np.ndarray) -> None:
-        work = _tape(1, games.shape[1], games.shape[2], biases.shape[1])
-        for row in rows:
-            _read(games[row], maps, biases, work, from_mid, out[:, row].numpy())
-
-    n_threads = torch.get_num_threads()
-    with ThreadPoolExecutor(n_threads) as pool:
-        list(pool.map(fill, np.array_split(np.arange(len(x)), n_threads)))
-    return out
+    def blocks(self, x: Float[Tensor, "game pos d"]) -> Float[Tensor, "game pos d"]:
+        if not (x.is_cpu and x.dtype == torch.float32 and supports(self.cfg)):
+            return super().blocks(x)
+        padded = F.pad(x, (0, 0, 0, -x.shape[1] % ROWS))  # later positions touch no earlier one
+        bias, weights = self.bias.repeat(1, ORDER), self.matrices().values()
+        return _Blocks.apply(padded, bias, *weights)[:, : x.shape[1]]

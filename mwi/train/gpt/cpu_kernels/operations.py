@@ -154,16 +154,6 @@ def _mix(basis: Float32[np.ndarray, "8 8"], x: Vectors, i: int) -> None:
 
 
 @kernel
-def to_plain(stream: Stream, out: Stream) -> None:
-    """As many rows as `out` has, out of the Fourier basis."""
-    x, y = _vectors(stream), _vectors(out)
-    for i in range(len(y)):
-        for j in range(y.shape[1]):
-            store(y, i, j, load(x, i, j))
-        _mix(_INVERSE, y, i)
-
-
-@kernel
 def activate(hidden: Stream, bias: Stream, out: Stream) -> None:
     """Leaves the rectified neurons in `hidden`, for the backward pass."""
     x, b, y = _vectors(hidden), _vectors(bias), _vectors(out)

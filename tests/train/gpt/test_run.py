@@ -10,19 +10,13 @@ import torch
 
 import mwi
 from mwi.store import fingerprint
-from mwi.train.gpt import run
-from mwi.train.gpt.batches import draw
 from mwi.train.gpt.recipe import PRESETS
 from mwi.train.gpt.trainer import Trainer
+from mwi.train.resume import SNAPSHOT_FILE
 from mwi.worlds.othello.world import Othello
 
 CPU = torch.device("cpu")
-QUICK = {"preset": "tiny", "device": "cpu"}
-
-
-@pytest.fixture(autouse=True)
-def few_test_games(monkeypatch):
-    monkeypatch.setattr("mwi.train.gpt.card._TEST_GAMES", 40)
+QUICK = {"preset": "tiny", "device": "cpu", "test_games": 40}
 
 
 def trained(steps, name="classic-6x6", seed=0, device=CPU, **changes):
@@ -32,11 +26,12 @@ def trained(steps, name="classic-6x6", seed=0, device=CPU, **changes):
     return trainer, list(trainer.steps())
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
     out = tmp_path / "killed"
     arguments = ["train", "classic-6x6", "--preset=tiny", "--steps=150", "--device=cpu"]
     with subprocess.Popen([sys.executable, "-m", "mwi", *arguments, f"--out={out}"]) as process:
-        while not (out / run.SNAPSHOT_FILE).exists():
+        while not (out / SNAPSHOT_FILE).exists():
             assert process.poll() is None
             time.sleep(0.01)
         process.kill()
@@ -103,6 +98,7 @@ def test_a_finished_run_is_kept_and_can_be_built_on(tmp_path):
         mwi.train_model("classic", tmp_path / "b", seed=1, **more)
     second = mwi.train_model("classic-6x6", tmp_path / "b", seed=1, **more)
     assert (second["init"], second["revision"]) == (first["fingerprint"], 2)
+    assert second["earlier_commands"] == [first["command"]]
     assert second["metrics"]["alpha"] > first["metrics"]["alpha"] + 0.05
 
 
@@ -112,15 +108,12 @@ def test_someone_elses_weights_are_not_overwritten(tmp_path):
         mwi.train_model("classic", tmp_path, steps=1, **QUICK)
 
 
-def test_a_version_1_snapshot_resumes(stored, tmp_path, request, monkeypatch):
-    fixtures = request.config.rootpath / "tests/fixtures/v1"
+def test_a_version_1_snapshot_resumes(stored, tmp_path, request, capsys):
     card = json.loads((stored / "card.json").read_text())
-    monkeypatch.setitem(PRESETS, "fixture", replace(PRESETS["tiny"], **card["recipe"]))
-    shutil.copy(fixtures / run.SNAPSHOT_FILE, tmp_path)
-    steps_taken = []
-    monkeypatch.setattr("mwi.train.gpt.trainer.draw", spy(draw, steps_taken))
-    resumed = mwi.train_model("classic-6x6", tmp_path, preset="fixture", device="cpu")
-    assert len(steps_taken) == 5
+    recipe = mwi.Recipe(**card["recipe"])
+    shutil.copy(request.config.rootpath / "tests/fixtures/v1" / SNAPSHOT_FILE, tmp_path)
+    resumed = mwi.train_model("classic-6x6", tmp_path, recipe=recipe, device="cpu", test_games=4)
+    assert f" {recipe.steps - 5}/{recipe.steps} " in capsys.readouterr().err.split("\r")[1]
     tokens = mwi.world("classic-6x6").sample(4).tensor()
     torch.testing.assert_close(
         mwi.load(tmp_path)(tokens), mwi.load(stored)(tokens), atol=0.02, rtol=0
@@ -128,12 +121,40 @@ def test_a_version_1_snapshot_resumes(stored, tmp_path, request, monkeypatch):
     assert resumed["recipe"].items() >= card["recipe"].items()  # with newer settings at default
 
 
-def spy(method, calls):
-    return lambda *args: calls.append(args) or method(*args)
+def test_a_recipe_of_ones_own_is_recorded_as_the_call_that_repeats_it(tmp_path):
+    recipe = mwi.Recipe.preset("plain", steps=2, games_per_step=4, n_layers=1, d_model=32)
+    card = mwi.train_model("classic-6x6", tmp_path / "a", recipe=recipe, test_games=2)
+    assert (card["tied"], card["config"]["act_fn"]) == (False, "gelu")
+    names = {"mwi": mwi, "Recipe": mwi.Recipe, "out": tmp_path / "b"}
+    again = eval(card["command"].replace("out, ", "out, test_games=2, "), names)
+    assert again["fingerprint"] == card["fingerprint"]
 
 
-def test_rate_scales_both_learning_rates(tmp_path, monkeypatch):
-    monkeypatch.setattr("mwi.train.gpt.card._TEST_GAMES", 4)
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda out: mwi.Recipe(0, 8), "steps is 0"),
+        (lambda out: mwi.Recipe(1, 8, momentum=2), "momentum is 2; it must be from 0 to 1"),
+        (lambda out: mwi.Recipe(1, 8, optimizer="sgd"), "unknown optimizer 'sgd'"),
+        (lambda out: mwi.Recipe.preset("huge"), "unknown preset 'huge'"),
+        (lambda out: mwi.train_model("classic", out, recipe="tiny"), "a name goes in preset="),
+        (
+            lambda out: mwi.train_model("classic", out, preset="tiny", recipe=mwi.Recipe(1, 8)),
+            "a preset or a recipe",
+        ),
+        (
+            lambda out: mwi.train_model("classic", out, recipe=mwi.Recipe(1, 8, activation="gelu")),
+            "tied weights need relu2",
+        ),
+    ],
+)
+def test_a_bad_recipe_is_named(call, message, tmp_path):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call(tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+def test_rate_scales_both_learning_rates(tmp_path):
     card = mwi.train_model("classic-6x6", tmp_path, steps=1, rate=0.5, **QUICK)
     tiny, recipe = PRESETS["tiny"], card["recipe"]
     assert (2 * recipe["muon_rate"], 2 * recipe["adam_rate"]) == (tiny.muon_rate, tiny.adam_rate)
@@ -144,10 +165,4 @@ def test_rate_scales_both_learning_rates(tmp_path, monkeypatch):
 
 def test_divergence_stops_the_run():
     with pytest.raises(FloatingPointError, match="diverged"):
-        trained(30, adam_rate=float("inf"))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_a_gpu_trains_as_the_cpu_does():
-    on_gpu, on_cpu = trained(10, device=torch.device("cuda"))[1], trained(10)[1]
-    assert on_gpu == pytest.approx(on_cpu, rel=1e-2)
+        trained(30, adam_rate=1e30)

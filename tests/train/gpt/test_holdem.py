@@ -7,48 +7,41 @@ import torch
 
 import mwi
 from mwi.cli import main
-from mwi.hooks.core.controls import untrained
-from mwi.models.hooked import hooked
 from mwi.train.gpt import recorded
-from mwi.train.gpt.batches import draw
-from mwi.train.gpt.recipe import preset_for
+from mwi.train.gpt.batches import Batches
 from mwi.train.gpt.trainer import Trainer, build
+from tests.families import exported
 
 WORLD = mwi.world("holdem")
-TINY = preset_for("holdem", "tiny")
-
-
-@pytest.fixture(autouse=True)
-def few_test_games(monkeypatch):
-    monkeypatch.setattr("mwi.train.gpt.card._TEST_GAMES", 60)
+TINY = mwi.Recipe.preset("tiny", world=WORLD)
 
 
 def test_the_summed_embeddings_load_as_an_equal_hooked_transformer():
     model, tokens = build(TINY, WORLD, 0), WORLD.sample(5).tensor()
     expected = model(tokens)
-    torch.testing.assert_close(hooked(model.cfg, model.export(), {}, "cpu")(tokens), expected)
+    torch.testing.assert_close(exported(model)(tokens), expected)
     model.restore(model.export())
     torch.testing.assert_close(model(tokens), expected)
 
 
 def test_skipping_padding_and_the_fast_relu_leave_the_gradients_as_they_were():
     trainer = Trainer(TINY, WORLD, 0, torch.device("cpu"))
-    tokens, p, weight = (torch.tensor(array[:8]) for array in draw(TINY, WORLD, 0, 0))
+    tokens, p, weight = (torch.tensor(array[:8]) for array in Batches(TINY, WORLD, 0).whole(0)[:3])
     assert not weight[:, -5:].any()
     names = [name for name, _ in trainer.model.named_parameters()]
-    found = dict(zip(names, trainer._loss_and_gradients(tokens, p, weight)[1:], strict=True))
-    twin = hooked(trainer.model.cfg, trainer.model.export(), {}, "cpu")
+    found = dict(zip(names, trainer.path.loss_and_gradients(tokens, p, weight)[1:], strict=True))
+    twin = exported(trainer.model)
     (-weight * p * twin(tokens).log_softmax(-1)).sum().backward()
     torch.testing.assert_close(found["blocks/0/mlp/W_in"], twin.blocks[0].mlp.W_in.grad)
 
 
 def test_a_short_run_learns_and_its_card_keeps_the_policy(tmp_path):
-    card = mwi.train_model("holdem", tmp_path, preset="tiny", steps=40)
+    card = mwi.train_model("holdem", tmp_path, preset="tiny", steps=40, test_games=20)
     assert (card["policy"]["uniform_share"], card["config"]["n_ctx"]) == (0.03, 128)
     model, hands = mwi.load(tmp_path), WORLD.sample(60)
-    with untrained(model, 0) as blank:
-        assert mwi.evaluate(model, hands).kl < mwi.evaluate(blank, hands).kl / 2
-        assert torch.equal(blank.W_Q[0], blank.W_K[0])  # the control has the same priors
+    blank = mwi.untrained(model)
+    assert mwi.evaluate(model, hands).kl < mwi.evaluate(blank, hands).kl / 2
+    assert torch.equal(blank.W_Q[0], blank.W_K[0])  # the control has the same priors
     with pytest.raises(ValueError, match="use one of tiny, short, laptop"):
         mwi.train_model("holdem", tmp_path / "other", preset="identity")
 

@@ -7,7 +7,7 @@ from sklearn.metrics import balanced_accuracy_score, confusion_matrix
 
 import mwi
 from mwi.cli import main
-from mwi.studies.poker import decoding, readout, replay, scores, steering
+from mwi.studies.poker import decoding, readout, scores, steering
 from mwi.studies.poker.cases import Cases
 from mwi.worlds.poker import vocab
 
@@ -104,8 +104,8 @@ def test_the_shipped_model_and_probes_on_fresh_hands(holdem, hands):
     assert overall(scores.gap_closed(cases, guesses.swapaxes(0, 1))).max() > 0.5
 
 
-def test_the_study_finds_what_its_controls_do_not(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("mwi.hooks.probes.descent._FEWEST_STEPS", 60)
+@pytest.mark.slow
+def test_the_study_finds_what_its_controls_do_not(tmp_path, capsys):
     assert main(["study", "poker", "--sample", "12", "--json", "--out", f"{tmp_path}/p.html"]) == 0
     (study,) = json.loads(capsys.readouterr().out)["studies"]
     tables = {panel["key"]: panel["df"] for panel in study["panels"]}
@@ -124,11 +124,11 @@ def test_the_study_refuses_what_it_cannot_do():
 
 
 @pytest.fixture
-def report(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(replay, "PROBE_SIZE", 5)
+def report(tmp_path, capsys):
 
     def run(*arguments):
-        assert main(["report", "holdem", *arguments, "--json", "--out", f"{tmp_path}/r.html"]) == 0
+        options = ["--probe-games", "300", "--json", "--out", f"{tmp_path}/r.html"]
+        assert main(["report", "holdem", *arguments, *options]) == 0
         return json.loads(capsys.readouterr().out), (tmp_path / "r.html").read_text("utf-8")
 
     return run

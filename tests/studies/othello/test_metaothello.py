@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,11 +11,9 @@ from sklearn.metrics import roc_auc_score
 
 import mwi
 from mwi.cli import main
-from mwi.hooks.probes import descent
 from mwi.studies.names import STUDIES
 from mwi.studies.othello import claims, conflict, identity, routing
 from mwi.studies.othello.context import StudyContext, implied_belief
-from mwi.train.gpt import card
 from mwi.train.gpt.recipe import PRESETS
 from mwi.worlds.othello.shared import ambiguous_prefixes
 from tests import oracle
@@ -28,17 +25,13 @@ SMALL = replace(PRESETS["short"], steps=30, n_layers=2, n_heads=2, d_model=32, d
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     root = tmp_path_factory.mktemp("small")
-    with mock.patch.dict(PRESETS, short=SMALL), mock.patch.object(card, "_TEST_GAMES", 10):
-        for other in ("nomidflip", "delflank", "iago"):
-            mwi.train_model(f"classic+{other}-6x6", root / other, preset="short")
+    for other in ("nomidflip", "delflank", "iago"):
+        mwi.train_model(f"classic+{other}-6x6", root / other, recipe=SMALL, test_games=10)
     return root
 
 
 @pytest.mark.parametrize("name", [name for name in STUDIES if name != "poker"])
-def test_a_study_gives_tables_figures_and_verdicts_and_saves_whole(
-    small, tmp_path, name, monkeypatch
-):
-    monkeypatch.setattr(descent, "_FEWEST_STEPS", 20)
+def test_a_study_gives_tables_figures_and_verdicts_and_saves_whole(small, tmp_path, name):
     study = mwi.study(
         name, small / {"iago": "iago", "commitment": "delflank"}.get(name, "nomidflip"), n=18
     )

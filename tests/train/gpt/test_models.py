@@ -7,11 +7,11 @@ import torch
 
 import mwi
 from mwi.models import symmetry
-from mwi.models.hooked import hooked
 from mwi.train.gpt.cpu_kernels import blocks
 from mwi.train.gpt.muon import orthogonalise
 from mwi.train.gpt.recipe import PRESETS
 from mwi.train.gpt.trainer import build
+from tests.families import exported
 
 SMALL = replace(PRESETS["tiny"], n_layers=2)
 
@@ -48,6 +48,7 @@ def test_compiled_blocks_equal_torch_in_double_precision(d_model, n_pos):
         ("classic+iago", SMALL),
         ("classic+iago", replace(SMALL, tied_across_tokens=True)),
         ("classic", replace(PRESETS["paper"], n_layers=1)),
+        ("classic+nomidflip", replace(PRESETS["plain"], n_layers=2)),
     ],
 )
 def test_exported_weights_give_the_same_logits_and_restore(name, recipe):
@@ -55,7 +56,7 @@ def test_exported_weights_give_the_same_logits_and_restore(name, recipe):
     model, tokens = scrambled(world, recipe), world.sample(3).tensor()
     weights, fresh = model.export(), build(recipe, world, seed=5)
     fresh.restore(weights)
-    for twin in (fresh, hooked(model.cfg, weights, {"world": name}, "cpu")):
+    for twin in (fresh, exported(model)):
         torch.testing.assert_close(twin(tokens), model(tokens), atol=1e-4, rtol=0)
 
 
@@ -63,7 +64,7 @@ def test_exported_weights_give_the_same_logits_and_restore(name, recipe):
 def test_a_mirrored_game_gets_the_mirrored_prediction(name):
     world = mwi.world(name)
     model, games = scrambled(world), world.sample(4)
-    for image in world._symmetries()[0, [3, 4, 7]]:  # the half turn and the two diagonals
+    for image in world.token_symmetries()[0, [3, 4, 7]]:  # the half turn and the two diagonals
         mirrored = world.from_tokens(image[games.tokens])
         assert (mirrored.tokens != games.tokens).any()
         truth = world.next_token_probs(mirrored)[..., image]

@@ -19,9 +19,7 @@ def metric(logits):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("worth_compiling", [0, np.inf])
-def test_exact_sweeps_equal_transformer_lens(model, games, monkeypatch, worth_compiling):
-    monkeypatch.setattr(fast, "WORTH_COMPILING", worth_compiling)
+def test_exact_sweeps_equal_transformer_lens(model, games):
     clean, corrupt = games.tensor()[:4, :5].chunk(2)
     cache = model.run_with_cache(clean)[1]
     for over, stock in [

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss, r2_score
 from torch import nn
 
@@ -41,10 +41,10 @@ def target(kind, tokens, values=None):
 @pytest.mark.parametrize("window", [700, 4000])
 def test_a_logistic_probe_matches_sklearn_even_on_sorted_games(table, monkeypatch, window):
     monkeypatch.setattr(descent, "_MOST_ROWS", window)
-    monkeypatch.setattr(mwi.inputs, "_BATCH_TOKENS", 200)
     labels = LABELS["classes"]
     by_class = np.argsort(labels[:3000]).reshape(300, 10)
-    probe = mwi.train_probe(table, by_class, target("classes", by_class), kind="logistic")
+    options = {"kind": "logistic", "batch_size": 20}
+    probe = mwi.train_probe(table, by_class, target("classes", by_class), **options)
     oracle = LogisticRegression().fit(POINTS[:3000], labels[:3000]).predict_proba(POINTS[3000:])
     ours = probe.probabilities(table, TEST).reshape(-1, 3)
     assert log_loss(labels[3000:], ours) == pytest.approx(log_loss(labels[3000:], oracle), abs=0.01)
@@ -148,3 +148,16 @@ def test_tallies_stay_the_same_size_and_keep_their_intervals():
     assert sizes[-1] < 1.2 * sizes[0]
     whole = stats.ratio(values, np.ones((10_000, 1)))
     np.testing.assert_allclose(stats.ratio(tally["total"], tally["n"]), whole, atol=1.5e-3)
+
+
+def test_a_probe_on_plain_rows_equals_sklearn():
+    numbers = POINTS[:, :2] @ [1.0, -2.0]
+    probe = mwi.fit_probe(POINTS[:500], numbers[:500], l2=2.0)
+    oracle = Ridge(alpha=2.0).fit(POINTS[:500], numbers[:500])
+    np.testing.assert_allclose(probe(POINTS[500:]), oracle.predict(POINTS[500:]), atol=1e-4)
+    signs = mwi.fit_probe(POINTS[:500], numbers[:500] > 0)
+    assert (signs.decode(POINTS[500:]).numpy() == (numbers[500:] > 0)).mean() > 0.95
+    with pytest.raises(ValueError, match=r"need \[layer, 499, d\]"):
+        mwi.fit_probe(POINTS[:500], numbers[:499])
+    with pytest.raises(ValueError, match="cannot read activations of shape"):
+        probe(POINTS[:, :3])

@@ -14,6 +14,7 @@ from mwi.reservoirs.tasks.classic import make_envs
 from mwi.reservoirs.tasks.envs import Envs
 from mwi.train.ppo import algorithm, run
 from mwi.train.ppo.algorithm import PPO, Rollout, Settings
+from mwi.train.resume import SNAPSHOT_FILE
 from tests.sbml import document, write
 
 SMALL = Settings(n_envs=4, n_steps=64, epochs=2, minibatch=64)
@@ -173,16 +174,17 @@ def test_a_function_has_to_be_given_again(small, tmp_path):
         mwi.load_agent(tmp_path, function=torch.sin)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_and_another_run_is_refused(tmp_path, capsys):
     from mwi.cli import main
 
     arguments = ["train", "--reservoir", "lorenz", "--task", "CartPole-v1", "--steps", "32000"]
     arguments += ["--out", str(tmp_path), "--json"]
     with subprocess.Popen([sys.executable, "-m", "mwi", *arguments]) as process:
-        while process.poll() is None and not (tmp_path / run.SNAPSHOT_FILE).exists():
+        while process.poll() is None and not (tmp_path / SNAPSHOT_FILE).exists():
             time.sleep(0.01)
         process.kill()
-    before = run._SNAPSHOT.read_header(tmp_path / run.SNAPSHOT_FILE)["progress"]
+    before = run._SNAPSHOT.read_header(tmp_path / SNAPSHOT_FILE)["progress"]
     with pytest.raises(ValueError, match="another run, whose seed is 0, not 1"):
         mwi.train_agent("lorenz", "CartPole-v1", tmp_path, steps=32000, seed=1)
 

@@ -6,20 +6,15 @@ import torch
 from sklearn.linear_model import Ridge
 
 import mwi
-from mwi import inputs
-from mwi.models.compiled import compiled_pass
 
 
-@pytest.mark.parametrize(("batch_tokens", "site"), [(1, "resid_post"), (230, "mlp_out")])
-def test_streamed_fit_equals_sklearn_on_the_unmasked_rows(
-    stored, games, monkeypatch, batch_tokens, site
-):
-    monkeypatch.setattr(inputs, "_BATCH_TOKENS", batch_tokens)
+@pytest.mark.parametrize(("batch_size", "site"), [(1, "resid_post"), (7, "mlp_out")])
+def test_streamed_fit_equals_sklearn_on_the_unmasked_rows(stored, games, batch_size, site):
     model, board = mwi.load(stored), games.target("board")
     mask = np.random.default_rng(0).random(board.mask.shape) < 0.7
     values = np.where(mask[..., None], board.values, 99)  # one leaked position would be no class
     target = mwi.Target(values, mask, "classes", board.names)
-    probe = mwi.train_probe(model, games.tensor(), target, site=site, l2=3.0)
+    probe = mwi.train_probe(model, games.tensor(), target, site=site, l2=3.0, batch_size=batch_size)
 
     _, cache = model.run_with_cache(games.tensor())
     one_hot = np.eye(3)[board.values[mask]].reshape(-1, 108)
@@ -116,13 +111,3 @@ def test_bad_input_is_named(stored, games):
     model.W_E.data.fill_(torch.nan)
     with pytest.raises(ValueError, match="NaN"):
         mwi.train_probe(model, games, "board")
-
-
-def test_the_compiled_pass_reads_the_same_streams_until_the_weights_are_untied(games):
-    model, tokens = mwi.load("classic-6x6"), games.tensor()[:3, :30]
-    cache = model.run_with_cache(tokens)[1]
-    streams = compiled_pass(model, tokens)(cache["resid_pre", 0], slice(5), False)
-    wanted = torch.stack([cache["resid_post", layer] for layer in range(5)])
-    torch.testing.assert_close(streams, wanted, atol=1e-4 * wanted.abs().max().item(), rtol=0)
-    model.blocks[2].mlp.W_out.data[300, 7] += 1e-4
-    assert compiled_pass(model, tokens) is None

@@ -1,0 +1,133 @@
+"""Weights and a card as a TransformerLens model. No other module builds one."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from mwi.models.checkpoint import Checkpoint
+from mwi.models.config import EPS, Config
+from mwi.store import fingerprint
+
+if TYPE_CHECKING:
+    from transformer_lens import HookedTransformer
+    from transformer_lens.model_bridge import TransformerBridge
+
+_TO_BRIDGE = {
+    **{f"W_{part}": (f"{part.lower()}.weight", "h d c", "(h c) d") for part in "QKV"},
+    **{f"b_{part}": (f"{part.lower()}.bias", "h c", "(h c)") for part in "QKV"},
+    "W_O": ("o.weight", "h c d", "d (h c)"),
+    **{f"W_{part}": (f"{part}.weight", "a b", "b a") for part in ("in", "out")},
+    **{f"b_{part}": (f"{part.lower()}.bias", "d", "d") for part in ("O", "in", "out")},
+    **dict.fromkeys(("W_E", "W_pos", "w"), ("weight", "...", "...")),
+    **dict.fromkeys(("b", "b_U"), ("bias", "d", "d")),
+    "W_U": ("weight", "d vocab", "vocab d"),
+}
+"""For each of a HookedTransformer's weights: its name in a Bridge, and its axes in each."""
+
+
+def has_hooked_transformer() -> bool:
+    """transformer-lens 4 has only the Bridge."""
+    return int(version("transformer-lens").split(".")[0]) < 4
+
+
+def hooked_transformer(stored: Checkpoint, device: str) -> HookedTransformer:
+    from transformer_lens import HookedTransformer, HookedTransformerConfig
+
+    config = HookedTransformerConfig(
+        **asdict(stored.cfg),
+        d_head=stored.cfg.d_head,
+        eps=EPS,
+        model_name=stored.card.get("world", "custom"),
+        device=device,
+        init_weights=False,  # which would draw on the global generator
+        default_prepend_bos=False,
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "HookedTransformer is deprecated", DeprecationWarning)
+        model = HookedTransformer(config)
+    model.load_state_dict({**dict(model.named_buffers()), **stored.weights})
+    model.card = dict(stored.card)
+    return model.eval()
+
+
+def bridge(stored: Checkpoint, device: str) -> TransformerBridge:
+    from transformer_lens.config import TransformerBridgeConfig
+    from transformer_lens.model_bridge import TransformerBridge
+
+    cfg = stored.cfg
+    options = {**asdict(cfg), "act_fn": "gelu", "d_head": cfg.d_head, "eps": EPS}
+    with torch.random.fork_rng(devices=[]):
+        model = TransformerBridge.boot_native(TransformerBridgeConfig(**options), device=device)
+
+    # The native model has no squared ReLU, and no bias on its logits.
+    if cfg.act_fn == "relu2":
+        model.cfg.act_fn = cfg.act_fn
+        for block in model.blocks:
+            block.mlp.original_component.act = _relu2
+    model.unembed.original_component.bias = nn.Parameter(torch.zeros(cfg.d_vocab, device=device))
+
+    renamed = {}
+    for name, weight in stored.weights.items():
+        new, ours, theirs = _in_bridge(name)
+        renamed[new] = rearrange(weight, f"{ours} -> {theirs}")
+    model.load_state_dict(renamed, strict=True)
+    model.card = dict(stored.card)
+    # The same weights under other names, so the model's probes are still its own.
+    model.same_weights = {fingerprint(dict(model.named_parameters())): fingerprint(stored.weights)}
+    return model.eval()
+
+
+def is_a(model: object, name: str) -> bool:
+    """Whether the model is of a TransformerLens class, which the installed version may lack."""
+    return any(
+        parent.__name__ == name and parent.__module__.startswith("transformer_lens")
+        for parent in type(model).__mro__
+    )
+
+
+def config_of(model: Any) -> Config | None:
+    """The shape on the card, if the model was built here."""
+    card = getattr(model, "card", None)
+    built_here = is_a(model, "HookedTransformer") or is_a(model, "TransformerBridge")
+    if not (built_here and isinstance(card, dict) and "config" in card):
+        return None
+    return Config(**card["config"])
+
+
+def weights_of(model: Any, cfg: Config) -> dict[str, Tensor] | None:
+    """The model's present weights, under a HookedTransformer's names and shapes.
+
+    None if they are no longer those that `cfg` describes, as after LayerNorm is folded.
+    """
+    state, shapes = model.state_dict(), cfg.shapes()
+    if is_a(model, "HookedTransformer"):
+        fits = {name: weight.shape for name, weight in model.named_parameters()} == shapes
+        return {name: state[name] for name in shapes} if fits else None
+    layouts = {name: _in_bridge(name) for name in shapes}
+    if state.keys() != {new for new, _, _ in layouts.values()}:
+        return None
+    return {
+        name: rearrange(state[new], f"{theirs} -> {ours}", **_heads(ours, cfg))
+        for name, (new, ours, theirs) in layouts.items()
+    }
+
+
+def _heads(axes: str, cfg: Config) -> dict[str, int]:
+    return {"h": cfg.n_heads} if axes.startswith("h ") else {}
+
+
+def _in_bridge(name: str) -> tuple[str, str, str]:
+    module, _, key = name.rpartition(".")
+    new, ours, theirs = _TO_BRIDGE[key]
+    return f"{module}.{new}", ours, theirs
+
+
+def _relu2(x: Tensor) -> Tensor:
+    return x.relu().square()

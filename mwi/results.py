@@ -1,0 +1,156 @@
+"""What every analysis returns: a table that explains, draws and saves itself."""
+
+from __future__ import annotations
+
+import json
+import os
+import textwrap
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from mwi.choices import require_one_of
+from mwi.store import Format, write_bytes
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+FORMAT = Format("mwi-study", version=1, fields={"name": str, "title": str, "panels": list})
+_CHARTS = ("curves", "bars", "points", "heatmap", "signed_heatmap")
+_INTERVALS = " The columns low and high are a 95% interval over games."
+
+
+@dataclass(frozen=True, eq=False)
+class Panel:
+    """A tidy table with the columns value, low and high, and a sentence `about` it."""
+
+    key: str
+    about: str
+    df: pd.DataFrame
+    chart: str = "table"
+    """Or the name of a function in `viz.charts`, which takes `axes`."""
+    axes: dict[str, Any] | None = None
+
+    def plot(self) -> Figure | None:
+        from mwi.viz import charts
+
+        if self.axes is None:
+            return None
+        require_one_of(self.chart, _CHARTS, "chart")
+        return getattr(charts, self.chart)(self.df, **self.axes)
+
+
+def curves(key: str, about: str, df: pd.DataFrame, *, x: str, by: str, y: str) -> Panel:
+    return Panel(key, about, df, "curves", {"x": x, "by": by, "y_title": y})
+
+
+def bars(key: str, about: str, df: pd.DataFrame, *, x: str, by: str, y: str) -> Panel:
+    return Panel(key, about, df, "bars", {"x": x, "by": by, "y_title": y})
+
+
+def grid(
+    key: str,
+    about: str,
+    df: pd.DataFrame,
+    *,
+    x: str,
+    title: str,
+    y: str = "layer",
+    centre: float = 0,
+) -> Panel:
+    axes = {"x": x, "y": y, "centre": centre, "title": title}
+    return Panel(key, about, df, "signed_heatmap", axes)
+
+
+def as_stored(
+    name: str, title: str, settings: dict[str, Any], panels: Sequence[Panel]
+) -> dict[str, Any]:
+    tables = [
+        vars(panel) | {"df": json.loads(panel.df.to_json(orient="records", double_precision=15))}
+        for panel in panels
+    ]
+    return {"name": name, "title": title, "settings": settings, "panels": tables}
+
+
+class Result(ABC):
+    """What every analysis returns: a table of numbers that explains, draws and saves itself.
+
+    A notebook shows a result as its `caption` above a short table. The subclasses, such as
+    `Effects` and `ProbeScore`, add attributes of their own.
+
+    Attributes:
+        df: All the numbers, as a pandas table with one row for each. The column `value` holds the
+            number, and `low` and `high` are the ends of its 95% bootstrap interval over games.
+        caption: A few sentences that say what the numbers are.
+
+    Examples:
+        >>> result = mwi.evaluate(mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(5))
+        >>> list(result.df.columns)
+        ['metric', 'move', 'value', 'low', 'high']
+        >>> figure = result.plot()
+        >>> result.save("scores.csv")
+
+    Guide: [results](hooks.md#results).
+    """
+
+    if TYPE_CHECKING:
+
+        @property
+        def df(self) -> pd.DataFrame: ...
+
+    @property
+    @abstractmethod
+    def caption(self) -> str:
+        """A few sentences that say what the numbers are."""
+
+    def plot(self) -> Figure:
+        """Draw the main numbers, and return the plotly figure."""
+        return self._figure().plot()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the table to a file. Tensors, such as a rotation or a probe, are not included.
+
+        Args:
+            path: A `.csv` file holds `df` alone. A `.json` file also holds the caption and the
+                figure, and `load_study` opens it, with `df` as its table `"all"`.
+        """
+        path = Path(path).expanduser()
+        require_one_of(path.suffix.lower(), (".csv", ".json"), "kind of file")
+        if path.suffix.lower() == ".csv":
+            write_bytes(path, self.df.map(_as_text).to_csv(index=False).encode())
+        else:
+            name, panels = (
+                type(self).__name__,
+                [Panel("all", self.caption, self.df), self._figure()],
+            )
+            FORMAT.write_json(path, as_stored(name, name, {}, panels))
+
+    def _figure(self) -> Panel:
+        raise NotImplementedError
+
+    def _summary(self) -> pd.DataFrame:
+        """The short table that is displayed."""
+        return self.df
+
+    def _shown(self) -> tuple[str, pd.DataFrame, dict[str, Any]]:
+        table = self._summary()
+        options = {"index": table.index.name is not None, "float_format": "{:.4g}".format}
+        return self.caption + (_INTERVALS if "low" in table else ""), table, options
+
+    def __repr__(self) -> str:
+        caption, table, options = self._shown()
+        return f"{textwrap.fill(caption, 88)}\n{table.to_string(**options)}"
+
+    def _repr_html_(self) -> str:
+        caption, table, options = self._shown()
+        return f'<p style="max-width: 48em">{escape(caption)}</p>{table.to_html(**options)}'
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a name that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell

@@ -1,0 +1,66 @@
+"""A run's folder, in which both trainers keep the snapshot that a stopped run goes on from."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from mwi.store import Format
+
+SNAPSHOT_FILE = "resume.safetensors"
+_SECONDS_BETWEEN_SNAPSHOTS = 5
+
+Settings = Mapping[str, Any]
+
+
+class RunFolder:
+    """`run` is all that decides the result. `compared` picks what must agree in a stored run."""
+
+    def __init__(
+        self, path: Path, kind: Format, run: Settings, compared: Callable[[Settings], Settings]
+    ) -> None:
+        self.path, self.run, self._kind, self._compared = path, run, kind, compared
+        self._due = 0.0
+
+    def require_same_run(self, found: Settings) -> None:
+        theirs = self._compared(found)
+        for key, value in self._compared(self.run).items():
+            if theirs.get(key) != value:
+                raise ValueError(
+                    f"{self.path} holds another run, whose {key} is {theirs.get(key)}, not "
+                    f"{value}; choose another folder, or remove that one"
+                )
+
+    def restore(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        """The tensors and the header of the latest snapshot, if there is one."""
+        if not (self.path / SNAPSHOT_FILE).exists():
+            return None
+        state, header = self._kind.read_tensors(self.path / SNAPSHOT_FILE)
+        self.require_same_run(header["run"])
+        return state, header
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def save(self, state: Mapping[str, Tensor], **header: Any) -> None:
+        began = time.monotonic()
+        self._kind.write_tensors(self.path / SNAPSHOT_FILE, state, {"run": self.run, **header})
+        # However large the model, saving takes at most 1% of the time.
+        self._due = began + max(_SECONDS_BETWEEN_SNAPSHOTS, 100 * (time.monotonic() - began))
+
+    def remove_snapshot(self) -> None:
+        for leftover in self.path.glob(f"*{SNAPSHOT_FILE}*"):  # with any draft that a kill left
+            leftover.unlink()
+
+
+def progress_bar(title: str, total: int, done: int, **options: Any) -> tqdm:
+    title = f"{title}, resuming" if done else title
+    seconds = 1 if os.isatty(2) else 5
+    return tqdm(desc=title, total=total, initial=done, mininterval=seconds, **options)
