@@ -3,7 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 
-.PHONY: demo lab test lint site tutorials benchmark
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+.PHONY: demo lab test test-slow test-all lint site tutorials benchmark gpu
 
 demo: $(VENV)/.mwi
 	$(BIN)/mwi report classic --out report.html
@@ -12,8 +14,18 @@ lab: $(VENV)/.mwi
 	$(PIP) -q 'jupyterlab>=4'
 	$(BIN)/jupyter lab tutorials
 
-test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+test: $(VENV)/.warm
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.warm
+	$(PYTEST) -m slow
+
+test-all: $(VENV)/.warm
+	$(PYTEST)
+
+# GPU_PYTHON=python3 uses an environment that has mwi's dependencies and pytest, and installs nothing.
+gpu: $(if $(GPU_PYTHON),,$(VENV)/.dev)
+	$(or $(GPU_PYTHON),$(BIN)/python) -m scripts.gpu $(GPU_FLAGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -57,3 +69,8 @@ $(VENV)/.mwi: $(VENV)/.torch pyproject.toml
 $(VENV)/.dev: $(VENV)/.torch pyproject.toml
 	$(PIP) -e '.[dev]'
 	touch $@ $(VENV)/.mwi
+
+# numba compiles each kernel on its first use. Done here, the tests' workers do not each do it.
+$(VENV)/.warm: $(VENV)/.dev
+	$(BIN)/python -m tests.warm
+	touch $@

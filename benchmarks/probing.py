@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 import mwi
-from benchmarks.patching import untied
 from mwi.worlds.base import FIT_SEED, TEST_SEED
 
 EPOCHS, ROWS, RATE = 4, 1024, 3e-3
@@ -58,10 +57,9 @@ def main(n_games=1000):
     torch.manual_seed(0)
     model, world = mwi.load("classic"), mwi.world("classic")
     games, test = world.sample(n_games, FIT_SEED), world.sample(200, TEST_SEED)
-    with_mwi(model, games[:100])  # compiles the kernels, on a first run
+    with_mwi(model, games[:10])  # compiles the world's rules, on a first run
     arms = {
         "mwi": with_mwi,
-        "mwi, as untied": untied(with_mwi),
         "Adam": with_adam,
         "mwi, logistic": lambda *args: with_mwi(*args, "logistic"),
     }

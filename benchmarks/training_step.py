@@ -9,7 +9,8 @@ from unittest import mock
 import torch
 
 import mwi
-from mwi.train.gpt.batches import draw
+from mwi.train.gpt.batches import Batches
+from mwi.train.gpt.cpu_kernels import blocks
 from mwi.train.gpt.recipe import PRESETS
 from mwi.train.gpt.trainer import Trainer
 
@@ -26,11 +27,11 @@ def timed(method, spent, part):
 
 def one_step(trainer, compiled):
     spent, steps = defaultdict(float), trainer.steps()
-    gradients = timed(trainer._loss_and_gradients, spent, "forward and backward")
+    gradients = timed(trainer.path.loss_and_gradients, spent, "forward and backward")
     with (
-        mock.patch("mwi.train.gpt.trainer.draw", timed(draw, spent, "games and targets")),
-        mock.patch.object(trainer, "_loss_and_gradients", gradients),
-        mock.patch.object(fused, "supports", return_value=compiled),
+        mock.patch.object(Batches, "whole", timed(Batches.whole, spent, "games and targets")),
+        mock.patch.object(trainer.path, "loss_and_gradients", gradients),
+        mock.patch.object(blocks, "supports", return_value=compiled),
     ):
         began = time.process_time()
         next(steps)

@@ -122,11 +122,27 @@ def _against_exact(
 
 @torch.no_grad()
 def evaluate(model: Any, games: inputs.Games) -> Evaluation:
-    """Score next-token predictions: alpha, how often the top token is legal, legal mass and KL.
+    """Measure how well a model predicts the next token, against the world's exact distribution.
 
-    In a mixture, alpha and KL are against the mixture's distribution, and "legal" is under the
-    variant that made the game; where that is unknown, under any variant still possible. In poker,
-    the header and the deal are not scored, and real hands get only a loss.
+    The main score is *alpha*, which is 1 for a model that gives every token its true probability
+    and 0 for a uniform guess. In a mixture, the truth is the mixture's distribution, and a move is
+    legal if the variant that made the game allows it. In poker, the header and the deal are not
+    scored, and real hands get only a loss.
+
+    Args:
+        model: Any model that returns logits over the world's tokens.
+        games: `Episodes` that the model was not trained on. Bare tokens are read in the world that
+            the model's card names.
+
+    Returns:
+        An `Evaluation`.
+
+    Examples:
+        >>> scores = mwi.evaluate(mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(5))
+        >>> scores.alpha > 0.98 and scores.top1_legal > 0.98
+        True
+
+    Guide: [predictions](hooks.md#predictions).
     """
     games = inputs.as_episodes(model, games)
     tokens, _ = inputs.tokens_and_mask(model, games)

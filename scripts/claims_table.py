@@ -9,7 +9,9 @@ from mwi.studies.othello.claims import verdicts
 
 PAGE = Path(__file__).parents[1] / "docs" / "claims.md"
 HEADER = (
-    "| Claim | The paper | Model | Our measure | Ours | Bars | Verdict |\n" + "|---" * 7 + "|\n"
+    "| Claim | The paper | Model | Our measure | Ours | Thresholds | Verdict |\n"
+    + "|---" * 7
+    + "|\n"
 )
 
 

@@ -13,10 +13,6 @@ RESULTS = {
     "models.agent.Agent": "play act value",
     "explorer.widget.Explorer": "code set plot",
     "dialogue.turns.Turn": "df frame agrees",
-    "hooks.probes.probe.Probe": "predict probabilities score direction rotated save",
-    "hooks.circuits.effects.Effects": "values df before source error plot",
-    "hooks.geometry.alignment.Alignment": "rotation cka df plot",
-    "studies.findings.Study": "tables df settings plot save",
 }
 
 
@@ -29,7 +25,7 @@ def on_files(files: Files, config: Any) -> Files:
 def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     if page.file.src_uri == "api.md":
         markdown += "".join(f"\n::: mwi.{module}.{name}\n" for name, module in mwi._MODULES.items())
-        markdown += "\n## What they return\n"
+        markdown += "\n## Other things that they return\n"
         for name, members in RESULTS.items():
             options = f"heading_level: 3, merge_init_into_class: false, members: {members.split()}"
             markdown += f"\n::: mwi.{name}\n    options: {{{options}, inherited_members: true}}\n"

@@ -1,5 +1,7 @@
 """Every result has a table, a figure, a caption and a file."""
 
+from html import escape
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,7 +21,7 @@ def test_a_result_explains_draws_and_saves_itself(name, tmp_path):
     assert isinstance(result, mwi.Result)
     assert type(result) is getattr(mwi, type(result).__name__)
     assert result.plot().data
-    assert result.caption.split()[1] in result._repr_html_()
+    assert escape(result.caption.splitlines()[0]) in result._repr_html_()
     result.save(tmp_path / "result.json")
     again = mwi.load_study(tmp_path / "result.json")
     table = again.df if name == "study" else again.tables["all"]

@@ -62,7 +62,9 @@ class Server:
             f"These are games and their moves: {json.dumps(games)}. Pick the game that best fits "
             'the user\'s message. Answer in JSON alone: {"task": ..., "move": ...}. The move is '
             "null unless the message asks for one."
-        ) + " The task is null if none fits." * (not forced)
+        )
+        if not forced:
+            prompt += " The task is null if none fits."
 
         def read(text: str) -> Route:
             found = _json(text)
@@ -135,8 +137,9 @@ class Server:
                 failure, wait = MalformedError(f"The server's replies were not {wanted}"), 0
             else:
                 code = response.status_code
-                hint = f"; check {KEY_VARIABLE}" * (code in (401, 403))
-                hint += "; check the base URL and the model" * (code in (400, 404))
+                hint = f"; check {KEY_VARIABLE}" if code in (401, 403) else ""
+                if code in (400, 404):
+                    hint = "; check the base URL and the model"
                 failure = ConnectionError(f"{self._name} answered with HTTP {code}{hint}")
                 if code < 500 and code not in _WORTH_RETRYING:
                     break

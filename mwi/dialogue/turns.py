@@ -36,7 +36,28 @@ _SHOWN_FIELDS = 11
 
 @dataclass(frozen=True, repr=False)
 class Turn:
-    """If the message fits no task, `task` and all that follows from it are None."""
+    """One message and its reply, with the steps between them. `talk` returns it.
+
+    If the message fits no task, `task` and all that follows from it are None.
+
+    Attributes:
+        message: What was said.
+        reply: The agent's move, in words.
+        router: What picked the task.
+        score: How like the task's nearest example the message is.
+        notes: Anything that was done otherwise than asked, and why.
+        task: The task's gymnasium id.
+        goal: The task's goal, or the move that the message asks for, in words.
+        intended: The move that was asked for, or else the reference player's in this state.
+        state: The observation that the agent was given.
+        state_from: Where that came from.
+        action: The agent's action, as the task takes it.
+        move: The name of that action.
+        value: The critic's estimate of the return to come.
+        advantage: How many standard deviations `value` lies above its usual level.
+        tone: The mood of the reply, which follows from `advantage`.
+        paraphrase: The reply in a language model's words, if a server was given.
+    """
 
     message: str
     reply: str
@@ -46,19 +67,18 @@ class Turn:
     task: str | None = None
     goal: str | None = None
     intended: str | None = None
-    """The move that was asked for, or else the reference player's in this state."""
     state: list[float] | None = None
     state_from: str | None = None
     action: int | list[float] | None = None
     move: str | None = None
     value: float | None = None
     advantage: float | None = None
-    """How many deviations `value` lies above its mean over states that the reference visits."""
     tone: str | None = None
     paraphrase: str | None = None
 
     @property
     def frame(self) -> Frame | None:
+        """The task, the move and the tone, which are all that the reply is worded from."""
         return (
             Frame(self.task, self.move, self.tone)
             if self.task and self.move and self.tone
@@ -67,6 +87,7 @@ class Turn:
 
     @property
     def agrees(self) -> bool | None:
+        """Whether the agent made the intended move."""
         return None if self.intended is None else self.move == self.intended
 
     @property
@@ -85,7 +106,8 @@ class Turn:
         if self.task and self.state:
             names = CARDS[self.task].fields[:_SHOWN_FIELDS]
             shown = [f"{name} {x:.3g}" for name, x in zip(names, self.state, strict=False)]
-            shown += [f"{len(self.state)} numbers in all"] * (len(names) < len(self.state))
+            if len(names) < len(self.state):
+                shown.append(f"{len(self.state)} numbers in all")
             verdict = {None: "", True: ", as intended", False: f", and not {self.intended}"}
             yield "goal", str(self.goal)
             yield "state", f"{', '.join(shown)} ({self.state_from})"
@@ -119,10 +141,34 @@ def talk(
     model: str = "gpt-4o-mini",
     timeout: float = 30,
 ) -> Turn:
-    """Say something to an agent, a run's folder, or all the shipped agents of a reservoir.
+    """Say something to an agent, and get its next move back in words.
 
-    `task` and `state` fix what would be inferred. With `base_url`, `model` on that
-    OpenAI-compatible server routes, proposes the state and adds a paraphrase.
+    The message picks a task and a state in it. The agent acts on that state, and the reply is
+    worded from its move. The agent never sees the message.
+
+    Args:
+        agent: A reservoir's name, which stands for all its shipped agents; a run's folder; or a
+            loaded agent, with any edits that are in force on it.
+        message: Up to 2,000 characters.
+        task: The task's gymnasium id, in place of the one that the message suggests.
+        state: The observation to act on, in place of a recorded one.
+        seed: Of the recorded state that is drawn, and of the wording.
+        router: How the task is picked: by a sentence `"embedding"`, which is downloaded once, or by
+            shared `"words"`.
+        base_url: The address of an OpenAI-compatible server. Its language model then picks the
+            task, proposes the state and adds a paraphrase.
+        model: The name of that language model.
+        timeout: The seconds to wait for each of the server's answers.
+
+    Returns:
+        A `Turn`, with the `reply` and every step that led to it.
+
+    Examples:
+        >>> turn = mwi.talk("weimann2004", "keep the pole balanced", router="words")
+        >>> turn.task
+        'CartPole-v1'
+
+    Guide: [talk](talk.md).
     """
     message, agents = _checked(message), agents_of(agent, task)
     if operator.index(seed) < 0:
@@ -189,8 +235,8 @@ def agents_of(speaker: Speaker, task: str | None) -> Mapping[str, Callable[[], P
     if isinstance(speaker, Policy):
         agents = {speaker.card["task"]: lambda: speaker}
     else:
-        shelved = shipped_agents().get(speaker, []) if isinstance(speaker, str) else []
-        paths = [agent_file.locate(speaker, name) for name in shelved] or [
+        shipped = shipped_agents().get(speaker, []) if isinstance(speaker, str) else []
+        paths = [agent_file.locate(speaker, name) for name in shipped] or [
             agent_file.locate(speaker)
         ]
         agents = {

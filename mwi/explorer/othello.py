@@ -74,7 +74,8 @@ class Boards(Tokens):
             ]
         legal = np.array(boards[2]["legal"])
         said = f"{run.probs[now.tokens[legal]].sum():.1%} of the prediction is on legal moves"
-        said += " of the edited board" * bool(self.settings["edits"])
+        if self.settings["edits"]:
+            said += " of the edited board"
         panels += [text(f"{said}.{self._dispute(run)}"), self._strip(run)]
         return [*panels, self._belief(run)] if self._mixed else panels
 

@@ -163,7 +163,7 @@ class Tokens(View):
 
     def _towards(self) -> str:
         """What steering is along. Empty where there is nothing to steer along."""
-        return "along your direction" * (self._given_direction is not None)
+        return "" if self._given_direction is None else "along your direction"
 
     def _directions(self) -> Tensor:
         assert self._given_direction is not None
@@ -185,7 +185,7 @@ class Tokens(View):
             block = steer(
                 self.model, direction=vectors[layer, head] if each else vectors, **options
             )
-            named = "direction=direction" + f"[{layer}, {head}]" * each
+            named = f"direction=direction[{layer}, {head}]" if each else "direction=direction"
             yield Edit(block, call("mwi.steer", "model", named, **options))
 
     def _run(self, *probes: Probe) -> Run:
@@ -226,9 +226,9 @@ class Tokens(View):
         return "attention of layer {head_layer}, head {head}".format_map(self.settings)
 
     def _strip(self, run: Run) -> Panel:
-        title = "Click a token to go there" + f"; shaded by the {self._attention_title()}" * bool(
-            self._patterns
-        )
+        title = "Click a token to go there"
+        if self._patterns:
+            title += f"; shaded by the {self._attention_title()}"
         shade = [] if run.attention is None else rounded(run.attention)
         return {
             "kind": "tokens",

@@ -61,12 +61,16 @@ class Explorer(anywidget.AnyWidget):
         return self._view.code()
 
     def set(self, **settings: Any) -> Self:
-        """Change settings as the controls would. After an error, all are as they were."""
+        """Change what is shown, as the controls would, and return this explorer.
+
+        Args:
+            **settings: New values, such as `move=12`. If one is refused, all stay as they were.
+        """
         self._scene = self._after(settings)
         return self
 
     def plot(self) -> Figure:
-        """What is shown, as a figure that needs no kernel."""
+        """Return what is shown as a plotly figure, which needs no running kernel."""
         return self._view.plot()
 
     def __repr__(self) -> str:
@@ -114,10 +118,27 @@ def explore(
     direction: Tensor | ArrayLike | None = None,
     **settings: Any,
 ) -> Explorer:
-    """A live view of a model on its games, or of an agent on its episodes, for JupyterLab.
+    """Open a live view of a model in JupyterLab, in which each click runs the model again.
 
-    `probe` reads an Othello board, in place of the model's own. `direction` is what a head is
-    steered along: one vector, or `[layer, head, d_head]`. `settings` preset the controls.
+    For Othello it shows the true board, the board that a probe reads, the predicted moves and a
+    head's attention, and lets you play moves, edit the model's board and steer a head. Poker,
+    agents and any other model each have a view of their own.
+
+    Args:
+        model: A model or an agent, or anything that `load` takes.
+        games: The games to step through. By default, twenty are drawn from the model's world.
+        probe: The probe that reads an Othello board, in place of the one kept with the model.
+        direction: What a head is steered along: one vector, or `[layer, head, d_head]`.
+        **settings: Where the controls start, such as `game`, `move` and `layer`.
+
+    Returns:
+        An `Explorer`, which a notebook shows if it is a cell's last value.
+
+    Examples:
+        >>> explorer = mwi.explore("classic-6x6", move=10, layer=5)
+        >>> still = explorer.set(edits={"b2": "mine"}).plot()
+
+    Guide: [explorer](explorer.md).
     """
     source = model if isinstance(model, str | os.PathLike) else None
     loaded: Any = model if source is None else load(source)

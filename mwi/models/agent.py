@@ -16,7 +16,10 @@ from mwi.reservoirs.tasks.rollouts import Playing, Rollouts
 
 
 class Agent(Policy, HookedRootModule):
-    """Its sites are `encoded`, `state` and `rates`, with a unit for each species, and `output`."""
+    """A trained policy with hook points. `load_agent` returns it.
+
+    Its sites are `encoded`, `state` and `rates`, each with a unit for every species, and `output`.
+    """
 
     def __init__(self, reservoir: Reservoir, spaces: Spaces) -> None:
         super().__init__(reservoir, spaces)
@@ -27,7 +30,15 @@ class Agent(Policy, HookedRootModule):
         self.reservoir.name = reservoir.name  # setup() names every module after its place
 
     def play(self, episodes: int = 10, *, seed: int = 0, steps: int = MAX_STEPS) -> Rollouts:
-        """Play episodes that no training sees, with any hooks in force, for `steps` at most."""
+        """Play episodes that no training has seen, with any edits in force, and return them.
+
+        The result is `Episodes` that also have `observations`, `outputs`, `rewards` and `returns`.
+
+        Args:
+            episodes: How many to play, up to 1,000.
+            seed: Of their starting states.
+            steps: The most steps that an episode may take.
+        """
         return Playing(self.card["task"], self.spaces, self._outputs, steps).sample(episodes, seed)
 
     def __repr__(self) -> str:

@@ -20,9 +20,23 @@ def load_agent(
     *,
     function: Callable[..., Tensor] | None = None,
 ) -> Agent:
-    """A shipped agent by its reservoir and task, or a trained one by its folder or file.
+    """Load a trained agent: a policy that acts through a reservoir, with hook points inside.
 
-    An agent on a Python `function` needs it again, as code is never stored.
+    Args:
+        agent: The name of a reservoir that has shipped agents (`mwi list` prints them), or the
+            folder or file that `train_agent` wrote.
+        task: The task's gymnasium id, if that reservoir has agents for several.
+        function: If the reservoir is a Python function, that function. Code is never stored.
+
+    Returns:
+        An `Agent`, in evaluation mode. Its `card` says how it was made.
+
+    Examples:
+        >>> agent = mwi.load_agent("weimann2004", "CartPole-v1")
+        >>> agent.play(2, steps=50).returns.tolist()
+        [50.0, 50.0]
+
+    Guide: [agents](agents.md).
     """
     path = agent_file.locate(agent, task)
 

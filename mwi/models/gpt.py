@@ -102,7 +102,6 @@ class PlainGPT(nn.Module):
         super().__init__()
         self.cfg, self.block = cfg, _block
         self.precision: torch.dtype | None = None
-        self.weights: dict[str, nn.Parameter] = {}
         folded = cfg.normalization_type == "LNPre"
         spreads = _unit_spreads(cfg) if folded else _USUAL_SPREADS
         for name, shape in cfg.shapes().items():
@@ -111,13 +110,17 @@ class PlainGPT(nn.Module):
             start = torch.ones(shape) if name.endswith(".w") else torch.zeros(shape)
             if spread := spreads.get(name.rpartition(".")[2]):
                 start.normal_(std=spread, generator=rng)
-            self.weights[name] = nn.Parameter(start)
-            self.register_parameter(name.replace(".", "/"), self.weights[name])
+            self.register_parameter(name.replace(".", "/"), nn.Parameter(start))
         self.shared = None
         if parts:
             self.parts: Tensor
             self.register_buffer("parts", torch.from_numpy(np.hstack(parts)), persistent=False)
             self.shared = nn.Parameter(self._start_alike([part.shape[1] for part in parts], rng))
+
+    @property
+    def weights(self) -> dict[str, nn.Parameter]:
+        named = self.named_parameters()
+        return {name.replace("/", "."): weight for name, weight in named if name != "shared"}
 
     @torch.no_grad()
     def _start_alike(self, sizes: list[int], rng: torch.Generator) -> Float[Tensor, "2 value d"]:

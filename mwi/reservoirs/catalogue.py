@@ -30,11 +30,31 @@ def reservoir(
     signed: bool = False,
     ignore_events: bool = False,
 ) -> Reservoir:
-    """A frozen, batched, differentiable rate function: `grn(x, t=0.0)` is dx/dt.
+    """Make a reservoir: the fixed rate equations of a dynamical system, such as a gene network.
 
-    `source` is a built-in name, an SBML file, or a torch function `f(x)` or `f(x, t)`, which also
-    needs its `species` or an `initial` state. An agent uses each species around a `mean`, give or
-    take a `deviation`, and above 0 unless `signed`. Left out, these are found by simulation.
+    An agent uses one as its middle layer. It is a torch module, and `grn(x, t=0.0)` gives dx/dt for
+    any batch of states `[..., species]`, with gradients.
+
+    Args:
+        source: A built-in name (`mwi list` prints them), the path of an SBML file, or a torch
+            function `f(x)` or `f(x, t)`.
+        species: For a function, the name of each entry of the state.
+        initial: For a function, a state to simulate from. Give this, `species` or both.
+        mean: The level of each species around which an agent works. By default it is found by
+            simulating the system.
+        deviation: How far an agent moves each species from that level. It goes with `mean`.
+        signed: Allow species below 0, which concentrations cannot be.
+        ignore_events: Leave out an SBML file's events, which are otherwise refused.
+
+    Returns:
+        The module, which also has `species`, `initial` and `scales`.
+
+    Examples:
+        >>> grn = mwi.reservoir("lorenz")
+        >>> grn(torch.ones(5, 3)).shape
+        torch.Size([5, 3])
+
+    Guide: [reservoirs](reservoirs.md).
     """
     if not callable(source) and (species is not None or initial is not None):
         raise ValueError("species= and initial= go with a function; a model has its own")

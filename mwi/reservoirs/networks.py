@@ -34,7 +34,9 @@ def built_in(name: str) -> Reservoir | None:
     if name.removeprefix("clamp-") in SYSTEMS:
         return _system(name)
     if name in ("identity", "mlp"):
-        return Network(name, _PAPER_WIDTH, [128, 128] * (name == "mlp"), trained=name == "mlp")
+        return Network(
+            name, _PAPER_WIDTH, [128, 128] if name == "mlp" else [], trained=name == "mlp"
+        )
     if match := re.fullmatch(r"(identity|random)-([1-9]\d{0,2})", name):
         return Network(name, int(match[2]), _RANDOM_HIDDEN * (match[1] == "random"), trained=False)
     return None

@@ -49,11 +49,20 @@ class Policy(nn.Module):
         )
 
     def value(self, observations: Float[Tensor, "*batch n"]) -> Float[Tensor, " *batch"]:
-        """The critic's estimate of the return to come, in units of the scaled reward."""
+        """Return the critic's estimate of the return to come, in units of the scaled reward.
+
+        Args:
+            observations: A tensor `[..., n]`.
+        """
         return self.critic(self._encode(observations)).squeeze(-1)
 
     def act(self, observation: ArrayLike | Mapping[str, ArrayLike]) -> Any:
-        """The deterministic action for `env.step`; for a batch of observations, one for each."""
+        """Return the agent's likeliest action, in the form that `env.step` takes.
+
+        Args:
+            observation: One as the task gives it, or a batch of them, which gets an action for
+                each.
+        """
         flat = as_given(self.card["task"], self.spaces.n_observations, observation)
         if not np.isfinite(flat).all():
             raise ValueError("the observation holds NaN or infinite values")

@@ -124,11 +124,32 @@ def score_edits(
     seed: int = 0,
     others: Mapping[str, Probe] | None = None,
 ) -> EditScore:
-    """Flip, place or remove a disc inside the model, and score it on the edited board's moves.
+    """Test whether a model uses the Othello board that a probe reads, by editing that board.
 
-    Draws about `n` edits that change the legal moves, and a third as many that do not. Each is run
-    with no edit, with `intervene`, and with a random direction as long as the edit at each layer.
-    Each of `others`, such as another variant's probe, drives the same edits under its own name.
+    Each edit flips, places or removes one disc inside the model with `intervene`. The model is then
+    scored on the legal moves of the edited board. The same cases are run with no edit, and with a
+    random direction as long as the edit.
+
+    Args:
+        model: A model of Othello.
+        probe: A linear or logistic probe of its board.
+        games: The games whose positions are edited.
+        n: About how many edits to draw that change the legal moves. A third as many that do not are
+            drawn too, to show any harm done.
+        strength: As for `intervene`.
+        seed: Of the edits and of the random directions.
+        others: More probes by name, such as another variant's. Each drives the same edits.
+
+    Returns:
+        An `EditScore`.
+
+    Examples:
+        >>> model, probe = mwi.load("classic-6x6"), mwi.load_probe("classic-6x6", "board")
+        >>> score = mwi.score_edits(model, probe, mwi.world("classic-6x6").sample(10), n=9)
+        >>> score.df["arm"].unique().tolist()
+        ['no edit', 'random direction', 'probe']
+
+    Guide: [Othello boards](steering.md#othello-boards).
     """
     games = inputs.as_episodes(model, games)
     world = games.world

@@ -23,10 +23,27 @@ FIT_SEED, TUNE_SEED, TEST_SEED = 1_000_001, 1_000_002, 1_000_003
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """A label at each position of each game, and the mask of where it is known.
+    """A label at each position of each game, with the mask of where it is known.
 
-    `names` are the classes, or the outcomes of a distribution. `features` name the entries of the
-    last axis where a position holds several labels, such as the squares of a board.
+    It is what a probe is fitted to. `Episodes.target` makes one for any of a world's labels, and
+    you can make your own.
+
+    Attributes:
+        values: The label, `[game, pos]`, or `[game, pos, feature]` where a position holds several,
+            such as the squares of a board. A distribution has its outcomes on the last axis.
+        mask: True, in `[game, pos]`, where the label is known. Other values are never read.
+        kind: `"classes"` for whole numbers that stand for categories, `"numbers"`, or
+            `"distributions"`.
+        names: The names of the classes, or of a distribution's outcomes.
+        features: The names of the features.
+
+    Examples:
+        >>> games = mwi.world("classic").sample(3)
+        >>> discs = (games.labels("board") == 1).sum(-1)
+        >>> mwi.Target(discs, games.mask, "numbers").values[0, :2].tolist()
+        [4, 3]
+
+    Guide: [labels](probes.md#labels).
     """
 
     values: Shaped[np.ndarray, "game pos *feature"]
@@ -49,10 +66,27 @@ class Target:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Episodes:
-    """Games of one world, padded on the right. Labels are computed when asked for, not stored.
+    """Games of one world, as tokens. Their labels are computed when asked for, and not stored.
 
-    `variant` is the index of the variant that made each game, where sampling knows it. `origins`
-    says where each game was read, and `skipped` why others of the same file were left out.
+    `World.sample`, `World.read` and `World.from_tokens` make them. Indexing selects whole games and
+    keeps the game axis, so that the result can still be given to a model.
+
+    Attributes:
+        world: The `World` whose games they are.
+        tokens: An array `[game, pos]`. Shorter games are padded on the right.
+        mask: An array of that shape, which is false at padding.
+        variant: For sampled games of a mixture, the index of the variant that made each.
+        origins: For games that were read, the file and the line of each.
+        skipped: Why other games of the same file were left out.
+
+    Examples:
+        >>> games = mwi.world("classic").sample(10, seed=0)
+        >>> games[:2]
+        <2 games of classic, up to 60 tokens>
+        >>> games.tensor().shape, games.labels("legal").shape
+        (torch.Size([10, 60]), (10, 60, 66))
+
+    Guide: [games and labels](worlds.md#games-and-labels).
     """
 
     world: World
@@ -87,17 +121,27 @@ class Episodes:
         return f"<{len(self)} games of {self.world.name}, up to {self.tokens.shape[1]} tokens>"
 
     def tensor(self) -> Int[Tensor, "game pos"]:
-        """A copy of the tokens, to feed a model."""
+        """Return a copy of the tokens as a torch tensor, to feed a model."""
         import torch
 
         return torch.from_numpy(self.tokens.copy())
 
     def target(self, name: str, **options: Any) -> Target:
-        """The label `name` after the token at each position, with its mask."""
+        """Compute a label for the state after each token, and return it as a `Target`.
+
+        Args:
+            name: One of the world's `label_names`, such as `"board"`.
+            **options: What that label takes, such as `variant="classic"` in a mixture.
+        """
         return self.world.target(self, name, **options)
 
     def labels(self, name: str, **options: Any) -> Shaped[np.ndarray, "game pos *feature"]:
-        """The values of `target(name)`. An unknown class reads -1."""
+        """Compute a label, and return its values without the mask. An unknown class reads -1.
+
+        Args:
+            name: One of the world's `label_names`.
+            **options: As for `target`.
+        """
         return self.target(name, **options).values
 
 
@@ -112,14 +156,36 @@ class PackedProbs(NamedTuple):
 
 
 class World(ABC):
-    """A source of token sequences whose hidden state is known exactly."""
+    """A source of token sequences whose hidden state is known exactly.
+
+    `world` returns the built-in ones. For a world of your own, subclass this and define `vocab`,
+    `sample` and `target`. Every other method is optional, and has a default that suits most worlds.
+
+    Attributes:
+        vocab: The name of each token.
+        label_names: The labels that `target` computes.
+
+    Examples:
+        >>> class Coin(mwi.World):
+        ...     vocab, label_names = ("tails", "heads"), ("heads so far",)
+        ...
+        ...     def sample(self, n, seed=0):
+        ...         return self.from_tokens(np.random.default_rng(seed).integers(2, size=(n, 8)))
+        ...
+        ...     def target(self, games, name):
+        ...         return mwi.Target(games.tokens.cumsum(1), games.mask, "numbers")
+        >>> Coin().sample(5).labels("heads so far").shape
+        (5, 8)
+
+    Guide: [your own world](worlds.md#your-own-world).
+    """
 
     vocab: tuple[str, ...]
-    """Each token's name."""
     label_names: tuple[str, ...] = ()
 
     @cached_property
     def name(self) -> str:
+        """The name that a model's card records. By default it is the class's, in lower case."""
         return type(self).__name__.lower()
 
     @cached_property
@@ -129,22 +195,38 @@ class World(ABC):
 
     @abstractmethod
     def sample(self, n: int, seed: int = 0) -> Episodes:
-        """Draw `n` games. The same seed gives the same games."""
+        """Draw some games, and return them as `Episodes`.
+
+        Args:
+            n: How many.
+            seed: A whole number below 2^63. The same seed must give the same games.
+        """
 
     @abstractmethod
     def target(self, games: Episodes, name: str, **options: Any) -> Target:
-        """One of `label_names`, for every position of `games`."""
+        """Compute a label for the state after each token, and return it as a `Target`.
+
+        Args:
+            games: `Episodes` of this world.
+            name: One of `label_names`.
+            **options: Any that the label takes.
+        """
 
     def next_token_probs(self, games: Episodes) -> Float[np.ndarray, "game pos vocab"]:
-        """The exact distribution of the token after each position. Optional."""
+        """Return the exact distribution of the token after each position of `games`."""
         raise NotImplementedError(f"{self.name} has no exact next-token distribution")
 
     def read(self, path: str | os.PathLike[str], *, skip_invalid: bool = False) -> Episodes:
-        """Read recorded games. Optional."""
+        """Read recorded games from a file, and return them as `Episodes`.
+
+        Args:
+            path: The file.
+            skip_invalid: Leave out a game that breaks the rules, in place of raising an error.
+        """
         raise NotImplementedError(f"{self.name} reads no files")
 
     def from_tokens(self, tokens: ArrayLike) -> Episodes:
-        """Games from an array of tokens, in which every token counts."""
+        """Make `Episodes` from an array of `tokens`. By default none of them is padding."""
         array = token_array(tokens, len(self.vocab))
         return Episodes(self, array, np.ones(array.shape, dtype=bool))
 
@@ -223,7 +305,10 @@ class World(ABC):
     def read_for_training(
         self, path: str | os.PathLike[str], *, skip_invalid: bool = False
     ) -> Episodes:
-        """What `mwi train --games` trains on. By default it is `read(path, skip_invalid=...)`."""
+        """What `mwi train --games` trains on.
+
+        By default it is what `read` gives for `path` and `skip_invalid`.
+        """
         return self.read(path, skip_invalid=skip_invalid)
 
     def training_presets(self) -> Mapping[str, Mapping[str, Any]]:

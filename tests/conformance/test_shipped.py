@@ -35,4 +35,4 @@ def test_a_report_a_study_the_explorer_and_a_grid(stored, games, tmp_path, capsy
     assert min(found["alpha"], found["error_removed"] + 0.4, max(found["probe_accuracy"])) > 0.97
     (study,) = mwi.run_grid([{"model": str(stored), "studies": ["quality"], "n": 12}], tmp_path)
     assert study.settings["fingerprint"] == mwi.load(stored).card["fingerprint"]
-    assert "mwi.load('classic-6x6')" in mwi.explore("classic-6x6", games).code().replace('"', "'")
+    assert "mwi.load('classic-6x6')" in mwi.explore("classic-6x6", games).code.replace('"', "'")

@@ -10,6 +10,7 @@ import mwi
 from mwi.models.config import Config
 from mwi.models.gpt import PlainGPT
 from tests import oracle
+from tests.families import exported
 
 
 def shown(explorer):

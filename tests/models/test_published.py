@@ -104,7 +104,7 @@ def test_othello_gpt_is_reported_and_explored_in_its_own_tokens(server, capsys, 
     assert max(found["probe_accuracy"]) > max(found["probe_untrained_accuracy"]) + 0.15
     model, games = mwi.load("othello-gpt"), mwi.world("classic-61").sample(8)
     probe = mwi.train_probe(model, games, "board")
-    assert "classic-61" in mwi.explore(model, games, probe=probe, move=59).code()
+    assert "classic-61" in mwi.explore(model, games, probe=probe, move=59).code
 
 
 @pytest.mark.parametrize("other", ["nomidflip", "delflank", "iago"])

@@ -21,10 +21,25 @@ _GAMES = 4
 
 @torch.no_grad()
 def check_sites(model: Hookable, games: inputs.Games) -> pd.DataFrame:
-    """Try each site on the first few games. A row's `problem` is empty if there is none.
+    """Check that each site of a model does what its name promises. Run it after `wrap`.
 
     A site must fire, and an edit there must move the logits. Patching the whole residual stream
     from another game must give that game's logits, and the stream must be the sum of its parts.
+
+    Args:
+        model: Any model that mwi's tools take.
+        games: Two or more different games or prompts. The first four are used.
+
+    Returns:
+        A pandas table with each `site`, its `shape` and its `problem`, which is empty if it has
+        none.
+
+    Examples:
+        >>> model, games = mwi.load("holdem"), mwi.world("holdem").sample(2)
+        >>> set(mwi.check_sites(model, games.tokens[:, :4])["problem"])
+        {''}
+
+    Guide: [your own module](models.md#your-own-module).
     """
     tokens = torch.tensor(inputs.tokens_and_mask(model, games)[0][:_GAMES]).to(inputs.device(model))
     if torch.equal(tokens, tokens.roll(1, 0)):

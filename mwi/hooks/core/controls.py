@@ -46,7 +46,10 @@ def untrained(model: Hookable, *, seed: int = 0) -> Any:
     sites.hook_names(model)  # refuses a model that has none
     if (twin := _twin(model, seed)) is not None:
         return twin
-    twin = copy.deepcopy(model)
+    # A Bridge keeps activations of its last pass, which cannot be copied with their gradients.
+    kept = (x for module in model.modules() for x in vars(module).values())
+    detached = {id(x): x.detach() for x in kept if isinstance(x, Tensor) and not x.is_leaf}
+    twin = copy.deepcopy(model, detached)
     shuffled = _shuffler(seed)
     for _, weight in twin.named_parameters():
         weight.data = shuffled(weight.data)

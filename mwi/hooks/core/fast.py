@@ -51,7 +51,7 @@ class _Design(NamedTuple):
     n_layers: int
     rms: bool
     eps: float
-    attention_scale: float
+    attention_scales: Sequence[float]
     activation: Callable[[Tensor], Tensor]
 
     def normalise(self, name: str, x: Stream) -> Stream:
@@ -89,7 +89,8 @@ def _of_hooked_transformer(model: Any) -> _Design | None:
     if not plain:
         return None
     first, weights = model.blocks[0], dict(model.named_parameters())
-    rms, scale = type(first.ln1).__name__.startswith("RMS"), 1 / float(first.attn.attn_scale)
+    rms = type(first.ln1).__name__.startswith("RMS")
+    scale = [1 / float(block.attn.attn_scale) for block in model.blocks]
     return _Design(weights, len(model.blocks), rms, cfg.eps, scale, first.mlp.act_fn)
 
 
@@ -97,7 +98,9 @@ def _of_card(model: Any) -> _Design | None:
     if (cfg := lens.config_of(model)) is None or (weights := lens.weights_of(model, cfg)) is None:
         return None
     rms = cfg.normalization_type == "RMSPre"
-    return _Design(weights, cfg.n_layers, rms, EPS, cfg.d_head**-0.5, ACTIVATIONS[cfg.act_fn])
+    return _Design(
+        weights, cfg.n_layers, rms, EPS, [cfg.d_head**-0.5] * cfg.n_layers, ACTIVATIONS[cfg.act_fn]
+    )
 
 
 def _has_hooks(model: Hookable) -> bool:
@@ -118,7 +121,7 @@ class _Block:
             return design.weights[f"blocks.{layer}.{name}"]
 
         self.ln1, self.ln2 = (partial(design.normalise, f"blocks.{layer}.ln{i}") for i in (1, 2))
-        self.n_heads, self.scale = len(own("attn.W_Q")), design.attention_scale
+        self.n_heads, self.scale = len(own("attn.W_Q")), design.attention_scales[layer]
         self.w_q = rearrange(own("attn.W_Q"), "h d c -> d (h c)").T
         self.w_kv = rearrange([own("attn.W_K"), own("attn.W_V")], "part h d c -> d (part h c)").T
         self.b_q = own("attn.b_Q").flatten()

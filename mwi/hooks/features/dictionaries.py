@@ -81,11 +81,36 @@ def score_dictionary(
     holdout: float = 0.2,
     seed: int = 0,
 ) -> DictionaryScore:
-    """Score `dictionary` between a random one of its size and the supervised linear probe.
+    """Measure how much of a world's true state the single units of a dictionary hold.
 
-    It has `encode` (an SAE) or `transform` (PCA), or is a function, a `[unit, d]` matrix or
-    `"neurons"`. A variable is one class of one feature, such as "d3 is mine". Its best unit and
-    threshold are chosen on some games and scored on the others.
+    A *dictionary*, such as a sparse autoencoder, turns an activation into many units. A *variable*
+    is one class of one feature of the label, such as "d3 is mine". Each variable's best unit and
+    threshold are chosen on some games, and scored on the others. A random dictionary of the same
+    size is the floor, and a linear probe, which sees the labels, is the ceiling.
+
+    Args:
+        model: Any model that mwi's tools take.
+        games: The games, which are split in two.
+        label: A label of classes: its name, a `Target`, or a function from `Episodes` to one.
+        dictionary: An object with `encode`, such as an SAELens SAE, or with `transform`, such as a
+            PCA; a function of `[n, d]` activations; a `[unit, d]` matrix; or `"neurons"`, for the
+            site's own axes.
+        layer: The layer whose activations the dictionary reads.
+        site: The place in that layer.
+        variant: In a mixture, label every game by this variant's rules.
+        min_f1: The F1 score from which a variable counts as recovered.
+        holdout: The share of the games to score on.
+        seed: Of the split and of the random dictionary.
+
+    Returns:
+        A `DictionaryScore`.
+
+    Examples:
+        >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(10)
+        >>> mwi.score_dictionary(model, games, "board", layer=5).df["arm"].unique().tolist()
+        ['random dictionary', 'dictionary', 'probe']
+
+    Guide: [dictionaries](probes.md#dictionaries).
     """
     points, encode = [sites.locate(model, site, layer)], _encoder(dictionary)
     data = Labelled.of(model, games, label, variant)

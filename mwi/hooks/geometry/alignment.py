@@ -90,15 +90,37 @@ class Alignment(Result):
         if self._held_out is None:
             return pd.DataFrame({"cka": self.cka}).rename_axis("layer")
         wide = self.df.pivot_table("value", "layer", ["metric", "arm"], sort=False)
-        return wide.assign(cka=self.cka)
+        wide["cka", ""] = self.cka
+        return wide
 
 
 def procrustes(
     a: Rows, b: Rows, *, shared: bool = False, holdout: float = 0.2, seed: int = 0
 ) -> Alignment:
-    """Align `[n, d]` arrays, `[layer, n, d]` or `[layer, game, pos, d]` ones, or two probes' rows.
+    """Find the rotation that brings one set of vectors closest to another (orthogonal Procrustes).
 
-    There is a rotation for each layer, or one for all if `shared`.
+    It is the orthogonal matrix R that minimises `|a @ R - b|`, with nothing centred. Few rows in
+    many dimensions always align well, so the result's table scores an R that is fitted without some
+    rows.
+
+    Args:
+        a: The vectors to rotate: an array `[n, d]`, `[layer, n, d]` or `[layer, game, pos, d]`, or
+            a linear `Probe`, whose rows are then used.
+        b: The vectors to reach, paired with those of `a`. Their width may differ.
+        shared: Fit one rotation for all layers, in place of one for each.
+        holdout: The share of the rows, games or features to score on.
+        seed: Of that split.
+
+    Returns:
+        An `Alignment`.
+
+    Examples:
+        >>> a = torch.randn(100, 4, generator=torch.Generator().manual_seed(0))
+        >>> rotation = mwi.procrustes(a, -a).rotation
+        >>> torch.allclose(a @ rotation, -a, atol=1e-5)
+        True
+
+    Guide: [alignment](alignment.md).
     """
     (x, y), n_axes, dtype = paired_rows(a, b)
     n = x.shape[1]
@@ -123,7 +145,31 @@ def align(
     holdout: float = 0.2,
     seed: int = 0,
 ) -> Alignment:
-    """`procrustes` from one run's activations to another's, position by position, streamed."""
+    """Find the rotation from one run's activations to another's, without keeping either in memory.
+
+    It is `procrustes` on the two runs' activations, paired position by position. The runs may be
+    two models on the same games, or one model on two versions of them.
+
+    Args:
+        model: The model whose activations are rotated.
+        games: What it is run on.
+        other_model: The model whose activations are to be reached. It may be `model` again.
+        other_games: What that is run on, with the same lengths as `games`. The default is `games`.
+        site: The place in each layer to compare, or one hook's full name.
+        shared: Fit one rotation for all layers, in place of one for each.
+        holdout: The share of the games to score the rotation on.
+        seed: Of that split.
+
+    Returns:
+        An `Alignment`.
+
+    Examples:
+        >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(5)
+        >>> mwi.align(model, games, mwi.load("classic+nomidflip-6x6")).rotation.shape
+        torch.Size([8, 256, 256])
+
+    Guide: [alignment](alignment.md).
+    """
     tokens, mask = inputs.tokens_and_mask(model, games)
     others, known = inputs.tokens_and_mask(
         other_model, games if other_games is None else other_games
@@ -160,7 +206,25 @@ def rotate(
     site: str = "resid_post",
     pos: Positions = None,
 ) -> Iterator[None]:
-    """Inside the block, `acts @ rotation` at one layer. Of a rotation for each, that layer's."""
+    """Inside a `with` block, replace one layer's activations by `acts @ rotation`.
+
+    Args:
+        model: Any model that mwi's tools take.
+        rotation: A matrix `[d, d]`; or `[layer, d, d]` as `align` returns it, in which case
+            `rotation[layer]` is used.
+        layer: The layer, counted from 0.
+        site: The place in that layer.
+        pos: The [positions](hooks.md#positions) to rotate. The default is all of them.
+
+    Examples:
+        >>> model, tokens = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(1).tensor()
+        >>> with mwi.rotate(model, -torch.eye(256), layer=7):
+        ...     turned = model(tokens)
+        >>> torch.allclose(turned, -model(tokens), atol=1e-4)
+        True
+
+    Guide: [alignment](alignment.md).
+    """
     point, matrix = sites.locate(model, site, layer), edits.finite(rotation, "the rotation")
     points = sites.resolve(model, site)
     if matrix.shape[:-2] not in ((), (len(points),)) or matrix.shape[-2:] != matrix.shape[-1:] * 2:

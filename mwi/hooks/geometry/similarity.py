@@ -42,7 +42,25 @@ def paired_rows(
 
 
 def cka(a: Rows, b: Rows) -> float | list[float]:
-    """Linear centred kernel alignment (Kornblith et al., 2019); by layer, if there are layers."""
+    """Measure how alike two representations are, by linear centred kernel alignment (CKA).
+
+    It is 1 if one set of vectors is the other rotated, shifted or scaled, and near 0 for many
+    unrelated rows. It is from Kornblith et al. (2019).
+
+    Args:
+        a: An array `[n, d]`, `[layer, n, d]` or `[layer, game, pos, d]`, or a linear `Probe`.
+        b: The same, paired with `a` row by row. Its width may differ.
+
+    Returns:
+        A number, or a list with one for each layer.
+
+    Examples:
+        >>> a = torch.randn(100, 4, generator=torch.Generator().manual_seed(0))
+        >>> round(mwi.cka(a, 3 * a.flip(1) + 1), 6)
+        1.0
+
+    Guide: [without a rotation](alignment.md#without-a-rotation).
+    """
     pair, n_axes, _ = paired_rows(a, b)
     x, y = (part.flatten(1, 2).double() for part in pair)
     moments = x.sum(1), y.sum(1), x.mT @ x, y.mT @ y, x.mT @ y
@@ -60,7 +78,23 @@ def cka_from_moments(
 
 
 def principal_angles(a: Tensor | ArrayLike, b: Tensor | ArrayLike) -> Float[np.ndarray, " angle"]:
-    """In radians, smallest first, between the spans of the rows of `a` and of `b`."""
+    """Measure the angles between two subspaces. An angle of 0 is a direction that they share.
+
+    Args:
+        a: An array `[n, d]`, whose rows span the first subspace.
+        b: An array `[m, d]`, whose rows span the second.
+
+    Returns:
+        The angles in radians, smallest first. There are as many as the smaller subspace has
+        dimensions.
+
+    Examples:
+        >>> axes = np.eye(3)
+        >>> np.degrees(mwi.principal_angles(axes[:2], axes[1:])).round().tolist()
+        [0.0, 90.0]
+
+    Guide: [without a rotation](alignment.md#without-a-rotation).
+    """
     x, y = (np.atleast_2d(edits.finite(v, name).detach().cpu()) for name, v in (("a", a), ("b", b)))
     if x.ndim != 2 or y.ndim != 2 or x.shape[1] != y.shape[1]:
         raise ValueError(f"a has shape {[*x.shape]} and b {[*y.shape]}; give [n, d] and [m, d]")

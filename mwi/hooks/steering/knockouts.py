@@ -19,9 +19,22 @@ from mwi.hooks.core.sites import Hookable
 def knock_out(
     agent: Hookable, species: str | Sequence[str], *, site: str = "state", to: ArrayLike = 0.0
 ) -> Iterator[None]:
-    """Inside the block, hold `species` at `to`: one number, or one for each of them.
+    """Inside a `with` block, hold some of an agent's species, such as genes, at a fixed value.
 
-    At `state` the network sees none of the species. At `rates` the decoder is not told its rate.
+    Args:
+        agent: An agent, as `load_agent` returns it.
+        species: One name from `agent.reservoir.species`, or several.
+        site: At `"state"`, the network computes its rates as if the species were at that value. At
+            `"rates"`, the network is left alone and the decoder is given that value as their rate.
+        to: The value: one number, or one for each of `species`.
+
+    Examples:
+        >>> agent = mwi.load_agent("weimann2004", "CartPole-v1")
+        >>> with mwi.knock_out(agent, "y3"):
+        ...     mwi.activations(agent, np.zeros(4), site="state")[..., 2].item()
+        0.0
+
+    Guide: [hooks on agents](agents.md#hooks).
     """
     point = sites.locate(agent, site, None)
     if not (units := sites.units(agent, point)):

@@ -45,7 +45,7 @@ def _refuse(found: Iterable[tuple[str, str]]) -> None:
     named = [f"{construct} ({element})" for construct, element in found]
     if named:
         more = f" and {len(named) - 5} more" if len(named) > 5 else ""
-        way_out = "; ignore_events leaves events out" * named[0].startswith("event")
+        way_out = "; ignore_events leaves events out" if named[0].startswith("event") else ""
         raise ValueError(f"not supported: {', '.join(named[:5])}{more}{way_out}")
 
 

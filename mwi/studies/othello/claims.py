@@ -1,7 +1,7 @@
 """The paper's claims, each with the rule that turns one of our figures into a verdict.
 
 The paper is MetaOthello (Chawla, Hall and Lovato, arXiv 2602.23164). Its figures are as summaries
-of it and its repository's plots give them, and count layers from 1. The bars below were set before
+of it and its repository's plots give them, and count layers from 1. The thresholds were set before
 any study was run, and stay as they are whatever a model scores.
 """
 
@@ -154,7 +154,7 @@ CLAIMS = [
         _NMF,
         "span",
         None,
-        "span of the disputed share",
+        "steering range",
         0.7,
         0.3,
     ),

@@ -122,18 +122,18 @@ def _steered(
 def _widest(
     context: StudyContext, candidates: list[tuple[int, int]], directions: Tensor
 ) -> tuple[int, int, int]:
-    """The head and strength with the widest span, of those that leave the model playing legally."""
+    """The head and strength with the widest steering range, of those that keep play legal."""
     prefixes = context.ambiguous_prefixes(TUNE_SEED, n=context.n // 3)
     floor = _LEGAL_MASS_KEPT * _steered(context, prefixes, 0, 0, 0 * directions[0, 0])[1].mean()
-    spans = {(*candidates[0], _STRENGTHS[0]): -torch.inf}
+    ranges = {(*candidates[0], _STRENGTHS[0]): -torch.inf}
     for (layer, head), strength in product(candidates, _STRENGTHS):
         down, up = (
             _steered(context, prefixes, layer, head, s * directions[layer, head]).mean(1)
             for s in (-strength, strength)
         )
         if min(down[1], up[1]) >= floor:
-            spans[layer, head, strength] = float(up[0] - down[0])
-    return max(spans, key=spans.__getitem__)
+            ranges[layer, head, strength] = float(up[0] - down[0])
+    return max(ranges, key=ranges.__getitem__)
 
 
 def _steering(
@@ -149,7 +149,7 @@ def _steering(
         )
         for arm, vector in arms.items()
     }
-    spans = {arm: run[0, :, -1] - run[0, :, 0] for arm, run in runs.items()}
+    ranges = {arm: run[0, :, -1] - run[0, :, 0] for arm, run in runs.items()}
 
     few, others = prefixes[::4], {}
     for cell in product(context.layers, range(directions.shape[1])):
@@ -162,7 +162,7 @@ def _steering(
     del others[layer, head]
     rival = max(others, key=lambda cell: float(others[cell].mean()))
     summary = [
-        means(spans),
+        means(ranges),
         means({"next best: layer {}, head {}".format(*rival): others[rival]}),
         means(
             {"median of the other heads": sorted(others.values(), key=torch.mean)[len(others) // 2]}
@@ -180,7 +180,7 @@ def _steering(
         ),
         Panel(
             "span",
-            f"From strength {-strength} to {strength}.",
+            f"The steering range: how far that share moves from strength {-strength} to {strength}.",
             pd.concat(summary, ignore_index=True),
         ),
         results.curves(
@@ -192,10 +192,10 @@ def _steering(
         ),
         results.grid(
             "every head",
-            "The span for every head, on a quarter of the prefixes.",
+            "The steering range of every head, on a quarter of the prefixes.",
             every,
             x="head",
-            title="span",
+            title="range",
         ),
     ]
 

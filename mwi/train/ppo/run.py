@@ -38,10 +38,29 @@ def train_agent(
     steps: int | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """Train an agent by PPO into the folder `out` and return its card. The same call resumes.
+    """Train an agent to act through a frozen reservoir, by proximal policy optimisation (PPO).
 
-    `task` is any registered gymnasium id. `steps` of it are taken, rounded up to whole rollouts of
-    8,192: by default the paper's budget, or 500,000 for a task that is not in the paper.
+    Only the linear maps into and out of the reservoir are trained. A snapshot is saved every few
+    seconds, so the same call resumes a run that was stopped.
+
+    Args:
+        reservoir: Anything that `mwi.reservoir` takes or returns.
+        task: The id of a registered gymnasium task, such as `"CartPole-v1"`.
+        out: The folder for the agent, which `load_agent` opens.
+        steps: How many steps of the task to take, rounded up to whole rollouts of 8,192. The
+            default is the budget of Zhang and Levin's paper, or 500,000 for a task that is not in
+            it.
+        seed: Of the first weights and of the episodes.
+
+    Returns:
+        The agent's card: a dict of its settings, its learning `curve` and its held-out `returns`.
+
+    Examples:
+        >>> card = mwi.train_agent("lorenz", "CartPole-v1", "runs/lorenz", steps=1)
+        >>> card["steps"], len(card["returns"])
+        (8192, 100)
+
+    Guide: [training agents](agents.md#training).
     """
     steps = budget(task) if steps is None else steps
     if steps < 1 or not 0 <= seed < 2**32:

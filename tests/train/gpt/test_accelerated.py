@@ -11,11 +11,12 @@ from mwi.train.gpt.loss import unpacked
 from mwi.train.gpt.muon import Muon, orthogonalise
 from mwi.train.gpt.on_gpu import Acceleration
 from mwi.train.gpt.trainer import Trainer
+from scripts import gpu
 from tests.dial import Dial
 
 SMALL = {"steps": 8, "games_per_step": 6, "n_layers": 2, "d_model": 64, "d_mlp": 64}
 MIXED, HOLDEM = mwi.world("classic+nomidflip-6x6"), mwi.world("holdem")
-PLAIN = mwi.Recipe.preset("plain", **SMALL)
+PLAIN = mwi.Recipe.preset("plain", **SMALL, muon_rate=0.05, adam_rate=0.02)
 RUNS = {
     "plain": (MIXED, PLAIN),
     "tied": (MIXED, mwi.Recipe.preset("identity", **SMALL)),
@@ -138,3 +139,13 @@ def test_a_gpu_at_full_speed_stays_close_and_never_waits():
         assert len(list(losses)) == 3
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_the_stages_of_make_gpu_each_leave_a_model_and_are_not_repeated(tmp_path):
+    options = {"recipe": PLAIN, "device": "cpu", "test_games": 4}
+    first = gpu.train(MIXED.name, tmp_path, 1, 3, **options)
+    written = (first / "card.json").stat().st_mtime_ns
+    second = mwi.load(gpu.train(MIXED.name, tmp_path, 2, 3, **options)).card
+    assert (first / "card.json").stat().st_mtime_ns == written
+    assert second["init"] == mwi.load(first).card["fingerprint"]
+    assert second["recipe"]["muon_rate"] == pytest.approx(gpu.RATE_KEPT * PLAIN.muon_rate)

@@ -165,4 +165,4 @@ def test_rate_scales_both_learning_rates(tmp_path):
 
 def test_divergence_stops_the_run():
     with pytest.raises(FloatingPointError, match="diverged"):
-        trained(30, adam_rate=1e30)
+        trained(30, muon_rate=1e30)
