@@ -20,6 +20,11 @@ if TYPE_CHECKING:
     from mwi.hooks.core.checks import check_sites as check_sites
     from mwi.hooks.core.controls import untrained as untrained
     from mwi.hooks.core.edits import edit as edit
+    from mwi.hooks.core.prompts import Prompts as Prompts
+    from mwi.hooks.core.prompts import prompts as prompts
+    from mwi.hooks.core.usual_metrics import activation_metric as activation_metric
+    from mwi.hooks.core.usual_metrics import kl_divergence as kl_divergence
+    from mwi.hooks.core.usual_metrics import logit_difference as logit_difference
     from mwi.hooks.core.wrapping import wrap as wrap
     from mwi.hooks.features.dictionaries import DictionaryScore as DictionaryScore
     from mwi.hooks.features.dictionaries import score_dictionary as score_dictionary
@@ -77,6 +82,7 @@ _MODULES = {
     "Probe": "hooks.probes.probe",
     "ProbeEvaluation": "hooks.probes.held_out",
     "ProbeScore": "hooks.probes.probe_score",
+    "Prompts": "hooks.core.prompts",
     "Recipe": "train.gpt.recipe",
     "RegressionScore": "hooks.probes.regression_score",
     "Response": "hooks.steering.responses",
@@ -85,6 +91,7 @@ _MODULES = {
     "Target": "worlds.base",
     "World": "worlds.base",
     "ablate": "hooks.circuits.patching",
+    "activation_metric": "hooks.core.usual_metrics",
     "activations": "hooks.core.activations",
     "align": "hooks.geometry.alignment",
     "check_sites": "hooks.core.checks",
@@ -97,18 +104,21 @@ _MODULES = {
     "explore": "explorer.widget",
     "fit_probe": "hooks.probes.training",
     "intervene": "hooks.steering.interventions",
+    "kl_divergence": "hooks.core.usual_metrics",
     "knock_out": "hooks.steering.knockouts",
     "load": "models.loading",
     "load_agent": "models.agent_loader",
     "load_bridge": "models.loading",
     "load_probe": "hooks.probes.stored",
     "load_study": "studies.findings",
+    "logit_difference": "hooks.core.usual_metrics",
     "mean_difference": "hooks.steering.directions",
     "mixture": "worlds.othello.names",
     "patch": "hooks.circuits.patching",
     "path_patch": "hooks.circuits.paths",
     "principal_angles": "hooks.geometry.similarity",
     "procrustes": "hooks.geometry.alignment",
+    "prompts": "hooks.core.prompts",
     "register_world": "worlds.registry",
     "reservoir": "reservoirs.catalogue",
     "rotate": "hooks.geometry.alignment",

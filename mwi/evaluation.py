@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mwi import inputs, results, stats
 from mwi.results import Panel, Result
+from mwi.undo import tool
 from mwi.worlds.base import Episodes, World
 
 METRICS = ("alpha", "top1_legal", "legal_mass", "kl")
@@ -120,7 +121,7 @@ def _against_exact(
     return np.stack([alpha, top1, (log_q.exp() * legal).sum(-1), kl], axis=1)
 
 
-@torch.no_grad()
+@tool
 def evaluate(model: Any, games: inputs.Games) -> Evaluation:
     """Measure how well a model predicts the next token, against the world's exact distribution.
 
@@ -144,7 +145,7 @@ def evaluate(model: Any, games: inputs.Games) -> Evaluation:
 
     Guide: [predictions](hooks.md#predictions).
     """
-    games = inputs.as_episodes(model, games)
+    games = inputs.right_padded(inputs.as_episodes(model, games))
     tokens, _ = inputs.tokens_and_mask(model, games)
     followed = games.mask[:, 1:] & (games.world.loss_weights(games)[:, :-1] > 0)
     scored = followed[:, : tokens.shape[1]]
@@ -156,6 +157,10 @@ def evaluate(model: Any, games: inputs.Games) -> Evaluation:
     for rows, batch in inputs.batches(model, tokens[:, :n_pos], "scoring"):
         with inputs.without_dropout(model):
             log_q = model(batch).cpu().double().log_softmax(-1)
+        if (broken := log_q.isnan().any(2).numpy() & scored[rows]).any():
+            raise ValueError(
+                f"the model's logits are NaN in game {rows.start + broken.any(1).argmax()}"
+            )
         played = torch.from_numpy(games.tokens[rows, 1 : n_pos + 1] * scored[rows]).long()
         scores[rows, -1] = -log_q.gather(-1, played[..., None])[..., 0].numpy()
         if truth.probs_hold_for(games):

@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
-from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from mwi.choices import require_one_of
+from mwi.undo import undoing
 from mwi.worlds import registry
-from mwi.worlds.base import Episodes, World, token_array
+from mwi.worlds.base import Episodes, World, as_array, padded, token_array
 
-Games: TypeAlias = Episodes | Tensor | ArrayLike
+Games: TypeAlias = Any
+"""Episodes, tokens, or anything else that `mwi.prompts` takes."""
 
-_BATCH_TOKENS = 2000
+_BATCH_TOKENS, _GPU_BATCH_TOKENS = 2000, 32_000
+_BATCH_LOGITS, _GPU_BATCH_LOGITS = 2**25, 2**28
+_NOT_THE_USERS = ("mwi", "contextlib", "functools", "torch", "transformer_lens", "transformers")
 
 
 def size(model: Any, name: str) -> int | None:
@@ -45,39 +51,67 @@ def world_of(model: Any) -> World | None:
     return registry.find(card.get("world")) if isinstance(card, dict) else None
 
 
-def as_episodes(model: Any, games: Games) -> Episodes:
+def as_episodes(model: Any, games: Any) -> Episodes:
     """Games that can be labelled. Bare tokens are read in the world of the model's card."""
     if isinstance(games, Episodes):
         return games
     if (known := world_of(model)) is None:
         if size(model, "d_observation"):
             raise ValueError("bare observations have no labels; pass agent.play(), or a Target")
-        raise ValueError("bare tokens have no labels; pass world.from_tokens(tokens)")
-    return known.from_tokens(games)
+        raise ValueError("bare tokens have no labels; pass world.from_tokens(tokens), or a Target")
+    if isinstance(games, str):
+        games = [games]
+    elif isinstance(games, Mapping):  # laid out as a tokenizer's output
+        games = _without_padding(games["input_ids"], games.get("attention_mask"))
+    elif isinstance(getattr(games, "mask", None), Tensor):  # what `prompts` returns
+        games = _without_padding(games.tokens, games.mask)
+    if isinstance(games, list | tuple) and games and all(isinstance(game, str) for game in games):
+        games = [tokens_by_name(known, game) for game in games]
+    if not is_ragged(games):
+        return known.from_tokens(games)
+    rows = [token_array(game, len(known.vocab))[0] for game in games]
+    read = known.from_tokens(padded(rows))
+    return replace(read, mask=read.mask & padded([np.ones(len(row)) for row in rows]).astype(bool))
+
+
+def _without_padding(tokens: Any, mask: Any) -> Any:
+    if mask is None:
+        return tokens
+    return [as_array(game)[as_array(real) != 0] for game, real in zip(tokens, mask, strict=True)]
+
+
+def tokens_by_name(world: World, text: str) -> list[int]:
+    for name in text.split():
+        require_one_of(name, world.vocab, "token")
+    return [world.vocab.index(name) for name in text.split()]
+
+
+def is_ragged(games: Any) -> bool:
+    """Whether these are games in a list that no one array can hold as `[game, pos]`."""
+    shapes = {as_array(game).shape for game in games} if isinstance(games, list | tuple) else {()}
+    each_one_game = all(len(shape) == 1 or shape[:-1] == (1,) for shape in shapes)
+    return each_one_game and (len(shapes) > 1 or any(len(shape) == 2 for shape in shapes))
+
+
+def right_padded(games: Episodes) -> Episodes:
+    """The same games, with any padding moved to their ends."""
+    if not (games.mask[:, 1:] & ~games.mask[:, :-1]).any():
+        return games
+    order = np.argsort(~games.mask, axis=1, kind="stable")
+    tokens, mask = (np.take_along_axis(part, order, 1) for part in (games.tokens, games.mask))
+    return replace(games, tokens=tokens * mask, mask=mask)
 
 
 def tokens_and_mask(
     model: Any, games: Games
 ) -> tuple[Int[np.ndarray, "game pos"], Bool[np.ndarray, "game pos"]]:
     """As much of each game as fits the model's context."""
-    tokens, mask = _checked(model, games)
+    tokens, mask = checked(model, games)
     n_ctx = size(model, "n_ctx")
     return tokens[:, :n_ctx], mask[:, :n_ctx]
 
 
-def prompts(
-    model: Any, games: Games
-) -> tuple[Int[Tensor, "game pos"], Bool[np.ndarray, "game pos"]]:
-    """Whole games as one batch on the model's device, for a metric that reads their logits."""
-    tokens, mask = _checked(model, games)
-    if tokens.shape[1] > (n_ctx := size(model, "n_ctx") or sys.maxsize):
-        raise ValueError(f"the games have {tokens.shape[1]} tokens, and the context holds {n_ctx}")
-    if not mask[:, 0].all():
-        raise ValueError(f"game {mask[:, 0].argmin()} starts with padding; pad on the right")
-    return torch.tensor(tokens, device=device(model)), mask
-
-
-def _checked(
+def checked(
     model: Any, games: Games
 ) -> tuple[Int[np.ndarray, "game pos"], Bool[np.ndarray, "game pos"]]:
     if width := size(model, "d_observation"):
@@ -106,7 +140,7 @@ def _observations(
 ) -> tuple[Float[np.ndarray, "game *pos n"], Bool[np.ndarray, "game pos"]]:
     """An agent's input. Without an axis of positions, each observation is a game of one."""
     given: Any = games.tokens if isinstance(games, Episodes) else games
-    array = np.atleast_2d(given.detach().cpu() if isinstance(given, Tensor) else given)
+    array = np.atleast_2d(as_array(given))
     tokens = isinstance(games, Episodes) and array.ndim == 2
     if tokens or array.ndim > 3 or array.shape[-1] != width or not array.size:
         raise ValueError(
@@ -116,9 +150,8 @@ def _observations(
     if array.dtype.kind not in "iuf" or not np.isfinite(array).all():
         raise ValueError("observations must be finite numbers")
     every = np.ones((len(array), array.shape[1] if array.ndim == 3 else 1), dtype=bool)
-    return array.astype(np.float32, copy=False), games.mask if isinstance(
-        games, Episodes
-    ) else every
+    mask = games.mask if isinstance(games, Episodes) else every
+    return array.astype(np.float32, copy=False), mask
 
 
 def n_positions(model: Any, tokens: np.ndarray | Tensor) -> int:
@@ -146,14 +179,26 @@ def batches(
     model: Any, tokens: Int[np.ndarray, "game pos"], task: str, batch_size: int | None = None
 ) -> Iterator[tuple[slice, Int[Tensor, "batch pos"]]]:
     """Rows, and their tokens on the model's device. Long work shows a progress bar."""
-    for rows in row_batches(len(tokens), n_positions(model, tokens), task, batch_size):
+    for rows in row_batches(
+        len(tokens), games_per_batch(model, n_positions(model, tokens), batch_size), task
+    ):
         yield rows, torch.tensor(tokens[rows], device=device(model))
 
 
-def row_batches(n_games: int, n_pos: int, task: str, batch_size: int | None) -> Iterator[slice]:
-    if batch_size is not None and not (isinstance(batch_size, int) and batch_size > 0):
-        raise ValueError(f"batch_size is {batch_size!r}; it must be a whole number, 1 or more")
-    step = batch_size or max(1, _BATCH_TOKENS // n_pos)
+def games_per_batch(model: Any, n_pos: int, given: int | None = None) -> int:
+    """A batch is bounded by its tokens and, with a large vocabulary, by its logits."""
+    if given is not None:
+        if not (isinstance(given, int) and given > 0):
+            raise ValueError(f"batch_size is {given!r}; it must be a whole number, 1 or more")
+        return given
+    on_cpu = device(model).type == "cpu"
+    tokens, logits = (
+        (_BATCH_TOKENS, _BATCH_LOGITS) if on_cpu else (_GPU_BATCH_TOKENS, _GPU_BATCH_LOGITS)
+    )
+    return max(1, min(tokens, logits // (vocab_size(model) or 1)) // n_pos)
+
+
+def row_batches(n_games: int, step: int, task: str) -> Iterator[slice]:
     with progress(task, n_games, "game") as bar:
         for start in range(0, n_games, step):
             yield slice(start, stop := min(start + step, n_games))
@@ -164,17 +209,34 @@ def progress(task: str, total: int, unit: str) -> tqdm:
     return tqdm(total=total, desc=task, unit=unit, delay=2, mininterval=1, leave=False)
 
 
+def modules(model: Any) -> list[nn.Module]:
+    """A Bridge does not list all of the model that it wraps."""
+    inner = getattr(model, "original_model", None)
+    return [
+        *{id(m): m for root in (model, inner) if root is not None for m in root.modules()}.values()
+    ]
+
+
 @contextmanager
 def without_dropout(model: Any) -> Iterator[None]:
     """Evaluation mode inside the block. Each module then gets its own mode back."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
+    training = [module for module in modules(model) if module.training]
+
+    def set_mode(mode: bool) -> None:
         for module in training:
-            module.training = True
+            module.training = mode
+
+    with undoing(partial(set_mode, True)):
+        set_mode(False)
+        yield
+
+
+def warn(message: str) -> None:
+    """The warning points at the user's own line, so that it is shown once for each of theirs."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USERS:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def usable_device(name: str | torch.device, purpose: str) -> torch.device:

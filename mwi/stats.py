@@ -59,6 +59,13 @@ def table(
     return tidy(ratio(totals, counts), axes)
 
 
+def plain_means(
+    values: Num[np.ndarray, "game *cell"], axes: Mapping[str, Sequence[Any]]
+) -> pd.DataFrame:
+    """The mean over all the games. Where one of them is NaN, so is the mean."""
+    return table(values, np.ones(values.shape), axes)
+
+
 def means(values: Num[np.ndarray, "game *cell"], axes: Mapping[str, Sequence[Any]]) -> pd.DataFrame:
     """The mean over games, where NaN is a game that does not count."""
     return table(np.nan_to_num(values), ~np.isnan(values), axes)
@@ -76,7 +83,7 @@ class Tally:
 
     def add(self, **per_game: ArrayLike) -> None:
         for name, given in per_game.items():
-            values = np.asarray(given)
+            values = np.asarray(given.cpu() if hasattr(given, "cpu") else given)
             if name not in self._sums:
                 kind = np.float64 if values.dtype.kind == "f" else np.int32
                 self._sums[name] = np.zeros((_GROUPS, *values.shape[1:]), dtype=kind)

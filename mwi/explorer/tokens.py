@@ -16,7 +16,7 @@ from torch import Tensor
 from mwi import inputs
 from mwi.explorer.forward import forward
 from mwi.explorer.view import Control, Panel, View, call, chart, inside, rounded
-from mwi.hooks.core import edits, sites
+from mwi.hooks.core import edits, prompts, sites
 from mwi.hooks.core.sites import Hookable, Point
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.probes.stored import load_probe
@@ -60,7 +60,8 @@ class Tokens(View):
             source or name_of(sites.fingerprint(model)),
         )
         self.world = games.world if isinstance(games, Episodes) else None
-        self._tokens, self._mask = inputs.tokens_and_mask(model, games)
+        text = prompts.fitted(model, games)
+        self._tokens, self._mask = text.tokens.numpy(), text.mask.numpy()
         self._given_probe, self._probes = probe, dict[Any, tuple[Probe, str]]()
         self._given_direction = None if direction is None else edits.finite(direction, "direction")
         self._patterns, self._heads = (self._points(site) for site in ("pattern", "z"))
@@ -140,8 +141,8 @@ class Tokens(View):
 
     def _checked(self, tokens: Any) -> list[int]:
         games = self.world.from_tokens(tokens) if self.world else tokens
-        found, mask = inputs.prompts(self.model, games)
-        return found.cpu().numpy()[0, mask[0]].tolist()
+        text = prompts.whole(self.model, games)
+        return text.tokens[0, text.mask[0]].tolist()
 
     def _state(self) -> dict[str, Any]:
         return {name: self.settings[name] for name in self.controls()}

@@ -153,7 +153,9 @@ def explore(
     if games is None and world is None:
         raise ValueError("the model names no world to draw games from; pass games")
     if world is not None and not isinstance(games, Episodes):
-        games = world.sample(_GAMES, TEST_SEED) if games is None else world.from_tokens(games)
+        games = (
+            world.sample(_GAMES, TEST_SEED) if games is None else inputs.as_episodes(loaded, games)
+        )
     assert games is not None
     world = games.world if isinstance(games, Episodes) else None
     view = (

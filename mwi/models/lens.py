@@ -84,11 +84,16 @@ def bridge(stored: Checkpoint, device: str) -> TransformerBridge:
     return model.eval()
 
 
+def uncompiled(model: Any) -> Any:
+    """The module that `torch.compile` was given, if this is what it returned."""
+    return getattr(model, "_orig_mod", model)
+
+
 def is_a(model: object, name: str) -> bool:
     """Whether the model is of a TransformerLens class, which the installed version may lack."""
     return any(
         parent.__name__ == name and parent.__module__.startswith("transformer_lens")
-        for parent in type(model).__mro__
+        for parent in type(uncompiled(model)).__mro__
     )
 
 
@@ -106,9 +111,11 @@ def weights_of(model: Any, cfg: Config) -> dict[str, Tensor] | None:
 
     None if they are no longer those that `cfg` describes, as after LayerNorm is folded.
     """
-    state, shapes = model.state_dict(), cfg.shapes()
+    state, shapes = uncompiled(model).state_dict(), cfg.shapes()
     if is_a(model, "HookedTransformer"):
-        fits = {name: weight.shape for name, weight in model.named_parameters()} == shapes
+        fits = {
+            name: weight.shape for name, weight in uncompiled(model).named_parameters()
+        } == shapes
         return {name: state[name] for name in shapes} if fits else None
     layouts = {name: _in_bridge(name) for name in shapes}
     if state.keys() != {new for new, _, _ in layouts.values()}:

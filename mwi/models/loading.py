@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from mwi.models import checkpoint, importers, lens, published
 from mwi.models.catalogue import is_published, locate
 from mwi.models.checkpoint import Checkpoint
@@ -98,7 +100,8 @@ def _loaded(
     world: str | None,
     n_heads: int | None,
 ) -> Any:
-    model = build(read(source, world, n_heads), device)
+    with torch.inference_mode(False):  # weights made in that mode could never have gradients
+        model = build(read(source, world, n_heads), device)
     if is_published(source):
         published.require_legal_play(str(source), model)
     return model

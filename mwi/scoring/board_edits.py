@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from mwi.hooks.probes.probe import Probe
 from mwi.hooks.steering.interventions import STRENGTH, run_arms, towards
 from mwi.hooks.steering.responses import check_comparable
 from mwi.results import Panel, Result
+from mwi.undo import tool
 from mwi.worlds.base import Episodes
 from mwi.worlds.othello.board import BoardWorld
 from mwi.worlds.othello.variants import CLASSES, EMPTY, MINE, YOURS, Variant
@@ -113,7 +114,7 @@ class NoEditsError(ValueError):
     """The games offer no edit that changes the legal moves."""
 
 
-@torch.no_grad()
+@tool
 def score_edits(
     model: Hookable,
     probe: Probe,
@@ -151,7 +152,7 @@ def score_edits(
 
     Guide: [Othello boards](steering.md#othello-boards).
     """
-    games = inputs.as_episodes(model, games)
+    games = inputs.right_padded(inputs.as_episodes(model, games))
     world = games.world
     if not isinstance(world, BoardWorld) or (probe.names, probe.features) != (
         CLASSES,
@@ -230,8 +231,10 @@ def _predict(
     to = [int(case.boards[1, case.square]) for case in cases]
     shifts = {name: towards(probe, squares, to, strength) for name, probe in probes.items()}
     with inputs.without_dropout(model):
-        arms = run_arms(
-            model, tokens[:, : max(pos) + 1], probes["probe"].site, shifts, pos, None, rng
-        )
+        output, each = partial(model, tokens[:, : max(pos) + 1]), np.array(pos)[:, None]
+        where = each == np.arange(max(pos) + 1)
+        arms = run_arms(model, output, probes["probe"].site, shifts, where, None, rng)
     logits = torch.stack([arm[range(len(cases)), pos] for arm in arms.values()], dim=1)
+    if logits.isnan().any():
+        raise ValueError("the model's logits are NaN, with an edit or without")
     return logits.float().softmax(-1)

@@ -8,21 +8,20 @@ from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any
 
-import torch
-
 from mwi import inputs
 from mwi.hooks.core.sites import Hookable, fingerprint
 from mwi.studies.findings import Study
 from mwi.studies.names import OF_AGENTS, STUDIES
 from mwi.studies.othello.context import StudyContext
 from mwi.studies.poker import study as poker
+from mwi.undo import tool
 
 GAMES = 300
 _FEWEST, _MOST = 12, 5000
 _SPEAKER = "weimann2004"  # it has an agent for every task
 
 
-@torch.no_grad()
+@tool
 def study(
     name: str,
     model: str | os.PathLike[str] | Hookable | None = None,

@@ -53,8 +53,8 @@ class Target:
     features: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "values", np.asarray(self.values))
-        object.__setattr__(self, "mask", np.asarray(self.mask, dtype=bool))
+        object.__setattr__(self, "values", as_array(self.values))
+        object.__setattr__(self, "mask", as_array(self.mask).astype(bool, copy=False))
         if self.kind not in ("classes", "numbers", "distributions"):
             raise ValueError(f"kind is {self.kind!r}; use classes, numbers or distributions")
         if self.mask.ndim != 2 or self.values.shape[:2] != self.mask.shape:
@@ -125,6 +125,10 @@ class Episodes:
         import torch
 
         return torch.from_numpy(self.tokens.copy())
+
+    def last(self) -> Bool[np.ndarray, "game pos"]:
+        """Return the mask that is true at each game's last token, for any tool's `pos`."""
+        return self.mask & (self.mask.cumsum(1) == self.mask.sum(1, keepdims=True))
 
     def target(self, name: str, **options: Any) -> Target:
         """Compute a label for the state after each token, and return it as a `Target`.
@@ -348,10 +352,18 @@ def padded(games: Sequence[Sequence[int] | np.ndarray]) -> Int[np.ndarray, "game
     return tokens
 
 
+def as_array(values: Any) -> np.ndarray:
+    """Also of a tensor on any device, with a gradient, or in bfloat16, which numpy lacks."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
+    return np.asarray(values)
+
+
 def token_array(tokens: Any, d_vocab: int) -> Int[np.ndarray, "game pos"]:
     """Check and copy one game or many, given as lists, an array or a tensor."""
     try:
-        array = np.atleast_2d(tokens.detach().cpu() if hasattr(tokens, "detach") else tokens)
+        array = np.atleast_2d(as_array(tokens))
     except ValueError as error:
         raise ValueError("the games differ in length; pad them on the right") from error
     if array.ndim != 2 or array.size == 0:

@@ -89,7 +89,7 @@ def test_bad_tokens_are_named(gpt, clean):
     for good, bad, message in [
         (clean, clean + VOCAB - 5, r"is no token; tokens are whole numbers from 0 to 19"),
         (clean, clean[:, :4], r"\[4, 6\] and corrupt \[4, 4\]"),
-        ([[1, 2], [3]], [[1, 2], [3]], "differ in length"),
+        ([[1, 2], [3]], [[1], [2, 3]], "pair 0 is of unequal length"),
         (clean[:0], clean[:0], "non-empty"),
         (clean * torch.nan, clean, "game 0, position 0: nan"),
     ]:

@@ -2,6 +2,8 @@
 
 import json
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -36,3 +38,20 @@ def test_a_report_a_study_the_explorer_and_a_grid(stored, games, tmp_path, capsy
     (study,) = mwi.run_grid([{"model": str(stored), "studies": ["quality"], "n": 12}], tmp_path)
     assert study.settings["fingerprint"] == mwi.load(stored).card["fingerprint"]
     assert "mwi.load('classic-6x6')" in mwi.explore("classic-6x6", games).code.replace('"', "'")
+
+
+@pytest.mark.gpu
+def test_the_worlds_tools_and_a_study_give_the_same_on_a_gpu(games, probe):
+    found = []
+    for device in ("cpu", "cuda"):
+        model = mwi.load("classic+nomidflip-6x6", device=device)
+        results = [
+            mwi.evaluate(model, games),
+            mwi.evaluate_probe(model, games, "board"),
+            mwi.score_edits(mwi.load("classic-6x6", device=device), probe, games, n=9),
+            mwi.study("prior", model, n=12),
+        ]
+        found.append(pd.concat([result.df for result in results])["value"].to_numpy())
+        assert mwi.explore(model, games).plot().data
+        assert mwi.study("routing", model, n=12).tables["span"]["value"][0] > 0.4
+    np.testing.assert_allclose(*found, atol=0.02)

@@ -88,8 +88,13 @@ def test_precision_comes_from_the_activations_not_the_config(tmp_path, name, cle
     [
         ({}, True),
         ({"normalization_type": "RMS", "scale_attn_by_inverse_layer_idx": True}, True),
-        ({"n_key_value_heads": 2}, False),  # TransformerLens 980
-        ({"positional_embedding_type": "rotary", "gated_mlp": True}, False),
+        ({"n_key_value_heads": 2}, True),  # TransformerLens 980
+        ({"positional_embedding_type": "rotary", "gated_mlp": True}, True),
+        (
+            {"positional_embedding_type": "rotary", "rotary_dim": 4, "rotary_adjacent_pairs": True},
+            True,
+        ),
+        ({"positional_embedding_type": "rotary", "n_key_value_heads": 1}, True),
         ({"attn_only": True}, False),
         ({"act_fn": "solu_ln"}, False),
         ({"original_architecture": "Olmo2ForCausalLM"}, False),

@@ -90,7 +90,7 @@ def test_the_routing_study_finds_the_head_that_the_stand_in_was_given(mixed, cap
     (study,) = run(capsys, "study", "routing", *options)["studies"]
     (rows,) = [panel["df"] for panel in study["panels"] if panel["key"] == "span"]
     assert rows[0]["arm"].startswith("layer 5")
-    assert rows[0]["value"] > 0.3
+    assert rows[0]["low"] > 0.05 > abs(rows[-1]["value"])  # the last is the median head
 
 
 @pytest.mark.slow

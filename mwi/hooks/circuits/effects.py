@@ -61,11 +61,14 @@ class Effects(Result):
 
         The share is 1 where an edit moves the metric all the way from `before` to `source`.
         """
-        table = stats.means(self.by_game.numpy(), self.axes)
+        table = stats.plain_means(self.by_game.numpy(), self.axes)
         changes = self.by_game.flatten(1) - self.before_by_game[:, None]  # paired, so tighter
-        paired = stats.means(changes.numpy(), self.axes)[["value", "low", "high"]]
+        paired = stats.plain_means(changes.numpy(), self.axes)[["value", "low", "high"]]
         table[["change", "change_low", "change_high"]] = paired.to_numpy()
         table["share"] = table["change"] / ((self.source - self.before) or np.nan)
+        if "layer.head" in table:
+            pairs = table["layer.head"].str.split(".", expand=True).astype(int)
+            table = pd.concat([pairs.set_axis(["layer", "head"], axis=1), table], axis=1)
         return table
 
     def error(self, exact: Effects) -> dict[str, float]:
@@ -86,7 +89,7 @@ class Effects(Result):
                 "max": float(abs(ours - theirs).max()),
                 "mean": float(abs(ours - theirs).mean()),
                 "relative": float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)),
-                "correlation": float(pd.Series(ours).corr(pd.Series(theirs))),
+                "correlation": float(np.corrcoef(ours, theirs)[0, 1]) if len(ours) > 1 else np.nan,
             }
 
     @property
@@ -95,6 +98,10 @@ class Effects(Result):
             f"The metric after editing each cell of {self._cells}; the ten largest changes are "
             f"shown. With no edit it is {self.before:.4g}, and change is the difference from that."
         )
+        if n_broken := int((~self.by_game.isfinite()).any(0).sum()):
+            text += (
+                f" In {n_broken:,} cells it is NaN or infinite for some game, and so is the mean."
+            )
         if np.isnan(self.source):
             return text
         return f"{text} share is 1 for a change all the way to the source run's {self.source:.4g}."
@@ -104,7 +111,7 @@ class Effects(Result):
         return f"{self.site} [{', '.join(f'{axis}: {len(v)}' for axis, v in self.axes.items())}]"
 
     def _figure(self) -> Panel:
-        table, rows, columns = self.df.assign(site=self.site), "layer", [*self.axes][1:]
+        table, (rows, *columns) = self.df.assign(site=self.site), self.axes
         if len(columns) == 2:
             rows = f"layer.{columns[1]}"
             table[rows] = table["layer"].astype(str) + "." + table[columns[1]].astype(str)
@@ -112,5 +119,7 @@ class Effects(Result):
         return results.grid("figure", about, table, x=x, y=rows, centre=self.before, title="metric")
 
     def _summary(self) -> pd.DataFrame:
-        largest = self.df.sort_values("change", key=abs, ascending=False).head(10)
+        largest = self.df.sort_values("change", key=abs, ascending=False, na_position="first").head(
+            10
+        )
         return largest.dropna(axis=1, how="all")

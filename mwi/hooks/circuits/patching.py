@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mwi import inputs
 from mwi.choices import require_one_of
+from mwi.hooks.circuits.attribution import attribute
+from mwi.hooks.circuits.cells import Grid, Where
 from mwi.hooks.circuits.effects import Effects
-from mwi.hooks.circuits.sweeps import Grid, Run, run_for
-from mwi.hooks.core import capture
+from mwi.hooks.circuits.sweeps import Sources, run_for, sweep
+from mwi.hooks.core import capture, prompts, sites
+from mwi.hooks.core.batches import Batch
 from mwi.hooks.core.metrics import Metric, MetricFunction
-from mwi.hooks.core.sites import Hookable
+from mwi.hooks.core.prompts import Prompts
+from mwi.hooks.core.sites import Hookable, Point
+from mwi.undo import tool
 
-_METHODS = ("exact", "attribution")
+_METHODS = {"exact": sweep, "attribution": attribute}
 _ABLATIONS = ("zero", "mean", "resample")
 
 
-@torch.no_grad()
+@tool
 def patch(
     model: Hookable,
     clean: inputs.Games,
@@ -34,25 +38,69 @@ def patch(
     layers: Iterable[int] | None = None,
     direction: str = "denoise",
     method: str = "exact",
+    pos: Where = None,
+    heads: Sequence[int] | Sequence[tuple[int, int]] | None = None,
+    neurons: Sequence[int] | None = None,
+    site: str | None = None,
 ) -> Effects:
-    """Put the clean run's activations into the corrupt run, a cell at a time; or `"noise"` it.
+    """Activation patching: measure how much each component of a model matters to `metric`.
 
-    `over` is a site, or `"head"` for `z`. `values` is `[layer, head]` at a site with heads,
-    `[layer, pos]` at any other, and `[layer, pos, head]` or `[layer]` if `by_pos` says otherwise.
-    In an agent, species stand where heads would.
+    It runs the model on `corrupt`, replaces one component's activation with its value on `clean`,
+    and records the metric. That is repeated for every *cell*: by default, each head of each layer.
+
+    Args:
+        model: Any model that mwi's tools take.
+        clean: Games or prompts on which the model does the thing of interest, in any form that
+            `prompts` takes.
+        corrupt: A partner for each, of the same length, on which it does not.
+        metric: A function from logits `[game, pos, vocab]` to a number, or better to one for each
+            game, which gives intervals. `logits[:, -1]` is each game's own last position.
+        over: What to patch in turn: `"head"`, `"neuron"`, `"attn"`, `"mlp"`, `"resid"`, `"embed"`,
+            or any [site](hooks.md#sites).
+        by_pos: Patch each position separately. By default that is done where there are no heads or
+            neurons and `pos` is not given.
+        layers: The layers to patch. The default is all of them.
+        direction: `"denoise"` is as above. `"noise"` puts corrupt activations into the clean run.
+        method: `"exact"` runs the model for every cell. `"attribution"` estimates all of them from
+            one backward pass, which is much quicker and only right to first order.
+        pos: Patch only at these [positions](hooks.md#positions). A dict of names and positions,
+            such as `{"end": text.last()}`, gives a cell for each name.
+        heads: The heads to patch in every layer, or `(layer, head)` pairs. Each is its own cell.
+        neurons: With `over="neuron"`, the neurons to patch in every layer.
+        site: The site whose heads or neurons are meant, such as `"q"`, in place of their outputs.
+
+    Returns:
+        `Effects`, whose `values` has the axes `[layer, pos, head]`, or those of them that are
+        swept.
+
+    Examples:
+        >>> model, clean, corrupt = mwi.load("classic-6x6"), ["c2 b2"], ["c2 d2"]
+        >>> metric = mwi.logit_difference(model, "b3", "e3")
+        >>> mwi.patch(model, clean, corrupt, metric).values.shape  # layer, head
+        torch.Size([8, 8])
+        >>> mwi.patch(model, clean, corrupt, metric, over="embed").df["share"].round(3).tolist()
+        [0.0, 1.0]
+
+    Guide: [patching](patching.md).
     """
     require_one_of(method, _METHODS, "method")
-    grid = Grid.over(model, over, by_pos, layers)
-    tokens, donors, mask = paired(model, clean, corrupt, direction)
-    with inputs.without_dropout(model):
-        run = run_for(model, tokens, grid)
-        (logits, acts), (donor_logits, sources) = run.start(), run.read(donors)
-        measure = Metric(metric, mask, [logits, donor_logits])
-        source = float(measure(donor_logits).mean())
-        return _effects(run, logits, acts, sources, measure, method, source)
+    text, donors = paired(model, clean, corrupt, direction)
+    grid = Grid.of(
+        model,
+        text,
+        over,
+        site=site,
+        by_pos=by_pos,
+        layers=layers,
+        pos=pos,
+        heads=heads,
+        neurons=neurons,
+    )
+    run = run_for(Metric(model, text, metric), grid)
+    return _METHODS[method](run, Sources(donors, measured=True))
 
 
-@torch.no_grad()
+@tool
 def ablate(
     model: Hookable,
     games: inputs.Games,
@@ -65,97 +113,122 @@ def ablate(
     method: str = "exact",
     reference: inputs.Games | None = None,
     seed: int = 0,
+    pos: Where = None,
+    heads: Sequence[int] | Sequence[tuple[int, int]] | None = None,
+    neurons: Sequence[int] | None = None,
+    site: str | None = None,
 ) -> Effects:
-    """Replace each cell by zero, by its mean at that position, or by another game's (`resample`).
+    """Ablation: take away each component of a model in turn, and record `metric`.
 
-    The mean and the other game come from `reference`, or else from `games`.
+    Args:
+        model: Any model that mwi's tools take.
+        games: Games or prompts, in any form that `prompts` takes.
+        metric: A function from logits to a number for each game, as for `patch`.
+        kind: What stands in for the component: `"zero"`; its `"mean"` over games at the same
+            position; or, with `"resample"`, its value in another game that is at least as long.
+        over: What to ablate in turn, as for `patch`.
+        by_pos: Ablate each position separately, as for `patch`.
+        layers: The layers to ablate. The default is all of them.
+        method: `"exact"`, or `"attribution"` for a first-order estimate.
+        reference: The games that give the mean or the other game. The default is `games`.
+        seed: Of the other games that `"resample"` draws.
+        pos: Ablate only at these [positions](hooks.md#positions), or at each of a dict of them.
+        heads: The heads to ablate in every layer, or `(layer, head)` pairs. Each is its own cell.
+        neurons: With `over="neuron"`, the neurons to ablate in every layer.
+        site: The site whose heads or neurons are meant, in place of their outputs.
+
+    Returns:
+        `Effects`, laid out as those of `patch`.
+
+    Examples:
+        >>> model, games = mwi.load("classic-6x6"), ["c2 b2", "c2 d2"]
+        >>> metric = mwi.kl_divergence(model, games)
+        >>> mwi.ablate(model, games, metric, heads=[(5, 3), (6, 0)]).df["head"].tolist()
+        [3, 0]
+
+    Guide: [ablation](patching.md#ablation).
     """
     require_one_of(kind, _ABLATIONS, "kind of ablation")
     require_one_of(method, _METHODS, "method")
-    grid = Grid.over(model, over, by_pos, layers)
-    tokens, mask = inputs.prompts(model, games)
-    pool, known = inputs.tokens_and_mask(model, games if reference is None else reference)
-    if known.shape[1] > mask.shape[1]:
-        pool, known = pool[:, : mask.shape[1]], known[:, : mask.shape[1]]
+    text = prompts.whole(model, games)
+    pool = (text if reference is None else prompts.fitted(model, reference))._right_padded()
     if kind != "zero":
-        if known.shape != (len(pool), mask.shape[1]) or (mask.any(0) & ~known.any(0)).any():
-            raise ValueError(
-                f"the reference needs games as long as these, of {mask.shape[1]} tokens"
-            )
+        if pool._lengths.max() < (longest := int(text._lengths.max())):
+            raise ValueError(f"the reference needs games as long as these, of {longest} tokens")
         if reference is None and len(pool) < 2:
             raise ValueError(f"a {kind} ablation of one game needs others: pass reference=")
-
-    with inputs.without_dropout(model):
-        run = run_for(model, tokens, grid)
-        logits, acts = run.start()
-        measure = Metric(metric, mask, [logits])
-        if kind == "zero":
-            sources = [torch.zeros_like(layer) for layer in acts]
-        elif kind == "mean":
-            means = _means_by_position(model, pool, known, grid)
-            sources = [mean.to(a).expand_as(a) for mean, a in zip(means, acts, strict=True)]
-        else:
-            donors = pool[_donors(mask, known, reference is None, seed)]
-            sources = run.read(torch.tensor(donors, device=tokens.device))[1]
-        return _effects(run, logits, acts, sources, measure, method, math.nan)
+    grid = Grid.of(
+        model,
+        text,
+        over,
+        site=site,
+        by_pos=by_pos,
+        layers=layers,
+        pos=pos,
+        heads=heads,
+        neurons=neurons,
+    )
+    if kind == "zero":
+        sources = Sources(fixed=lambda *_: torch.zeros(()))
+    elif kind == "mean":
+        if reference is None and (text._lengths == text._lengths.max()).sum() == 1:
+            inputs.warn(
+                f"only game {text._lengths.argmax()} reaches position {longest - 1}, so the mean "
+                "there is its own value and nothing is ablated; pass more games as reference="
+            )
+        sources = _means(model, pool, grid.points)
+    else:
+        sources = Sources(_resampled(text, pool, reference is None, seed))
+    return _METHODS[method](run_for(Metric(model, text, metric), grid), sources)
 
 
 def paired(
     model: Hookable, clean: inputs.Games, corrupt: inputs.Games, direction: str
-) -> tuple[Int[Tensor, "game pos"], Int[Tensor, "game pos"], Bool[np.ndarray, "game pos"]]:
-    """The tokens of the run that is edited, those of the donor run, and their mask."""
+) -> tuple[Prompts, Prompts]:
+    """The games of the run that is edited, and those of the run that gives the activations."""
     require_one_of(direction, ("denoise", "noise"), "direction")
-    (good, mask), (bad, other) = inputs.prompts(model, clean), inputs.prompts(model, corrupt)
-    if good.shape != bad.shape:
+    good, bad = prompts.whole(model, clean), prompts.whole(model, corrupt)
+    shapes = f"clean has shape {[*good.tokens.shape]} and corrupt {[*bad.tokens.shape]}"
+    if len(good) != len(bad):
+        raise ValueError(f"{shapes}; patching needs as many of each")
+    if (differ := good._lengths != bad._lengths).any():
+        game = int(differ.byte().argmax())
         raise ValueError(
-            f"clean has shape {[*good.shape]} and corrupt {[*bad.shape]}; patching needs "
-            "pairs of equal length"
+            f"pair {game} is of unequal length: {good._lengths[game]} clean tokens and "
+            f"{bad._lengths[game]} corrupt ({shapes})"
         )
-    if (differ := (mask != other).any(1)).any():
-        game = differ.argmax()
-        raise ValueError(
-            f"pair {game} is of unequal length: {mask[game].sum()} clean tokens and "
-            f"{other[game].sum()} corrupt"
-        )
-    return (bad, good, mask) if direction == "denoise" else (good, bad, mask)
+    if good.tokens.shape != bad.tokens.shape or not torch.equal(good.mask, bad.mask):
+        raise ValueError(f"{shapes}, padded differently; pad both on one side and to one width")
+    return (bad, good) if direction == "denoise" else (good, bad)
 
 
-def _effects(
-    run: Run,
-    logits: Tensor,
-    acts: list[Tensor],
-    sources: list[Tensor],
-    metric: Metric,
-    method: str,
-    source: float,
-) -> Effects:
-    exact = method == "exact"
-    values = run.exact(sources, metric) if exact else run.attribution(acts, sources, metric)
-    return Effects(values, run.grid.axes(acts[0]), run.grid.site, metric(logits), source)
-
-
-def _means_by_position(
-    model: Hookable,
-    tokens: Int[np.ndarray, "game pos"],
-    mask: Bool[np.ndarray, "game pos"],
-    grid: Grid,
-) -> Tensor:
-    shares = torch.from_numpy(mask / np.maximum(mask.sum(0), 1))
+def _means(model: Hookable, pool: Prompts, points: list[Point]) -> Sources:
+    shares = pool.mask / pool.mask.sum(0).clamp(min=1).double()
     total = torch.zeros((), dtype=torch.float64)
-    for rows, acts in capture.stream(model, tokens, grid.points, "averaging"):
-        acts[:, shares[rows] == 0] = 0
-        total = total + torch.einsum("lgp...,gp->lp...", acts.double(), shares[rows])
-    return total
+    for rows, acts in capture.stream(model, pool, points, "averaging"):
+        acts[:, ~pool.mask[rows]] = 0
+        total = total + torch.einsum(
+            "lgp...,gp->lp...", acts.double(), shares[rows].to(acts.device)
+        )
+    means = dict(zip(points, total.float(), strict=True))
+
+    def mean(point: Point, batch: Batch) -> Tensor:
+        found = means[point][None, : batch.width]
+        return found[..., : batch.width] if point.kind in sites.ATTENTION else found
+
+    return Sources(fixed=mean)
 
 
-def _donors(
-    mask: Bool[np.ndarray, "game pos"], pool: Bool[np.ndarray, "other pos"], same: bool, seed: int
-) -> list[int]:
-    """For each game another that is at least as long, so that no padding is patched in."""
-    rng, lengths, donors = np.random.default_rng(seed), pool.sum(1), []
-    for game, length in enumerate(mask.sum(1)):
-        eligible = np.setdiff1d(np.flatnonzero(lengths >= length), [game] * same)
+def _resampled(text: Prompts, pool: Prompts, same: bool, seed: int) -> Prompts:
+    """For each game another that is at least as long, cut to its length and laid out as it is."""
+    rng, lengths, donors = np.random.default_rng(seed), pool._lengths.numpy(), []
+    for game, length in enumerate(text._lengths.tolist()):
+        eligible = np.setdiff1d(np.flatnonzero(lengths >= length), [game] if same else [])
         if not eligible.size:
             raise ValueError(f"no other game is as long as game {game}; pass reference=")
         donors.append(rng.choice(eligible))
-    return donors
+    tokens = pool.tokens[donors]
+    if tokens.ndim > 2 or not tokens.is_floating_point():  # an agent's game may be one observation
+        places = (text.mask.cumsum(1) - 1).clamp(min=0)
+        tokens = tokens[torch.arange(len(text))[:, None], places]
+    return replace(text, tokens=tokens)

@@ -1,162 +1,198 @@
-"""Put other activations into a run, one cell at a time, and measure each."""
+"""Put other activations into a run, one cell at a time, and measure each.
+
+The games run in batches, and activations are kept for only a few layers at a time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
-from typing import Any
 
 import torch
-from jaxtyping import Float, Int
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import capture, fast, sites
-from mwi.hooks.core.adapters import hooked, require_editable
-from mwi.hooks.core.edits import Cell, spliced
-from mwi.hooks.core.metrics import Metric
-from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.circuits.cells import Cell, Grid
+from mwi.hooks.circuits.effects import Effects
+from mwi.hooks.core import capture, fast
+from mwi.hooks.core.adapters import hooked
+from mwi.hooks.core.batches import Batch
+from mwi.hooks.core.edits import spliced
+from mwi.hooks.core.metrics import Metric, Values, count_aloud
+from mwi.hooks.core.prompts import Prompts
+from mwi.hooks.core.sites import Point
 
-_ALIASES = {
-    "head": "z",
-    "head_pos": "z",
-    "resid": "resid_pre",
-    "attn": "attn_out",
-    "mlp": "mlp_out",
-}
-_MAX_CELLS = 1_000_000
+KEPT_BYTES = 2**28
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The cells of a sweep: by layer, by head where the site has heads, and perhaps by position."""
+class Sources:
+    """Where the new activations come from: other games of the same lengths, or fixed values."""
 
-    site: str
-    layers: list[int]
-    points: list[Point]
-    by_pos: bool | None
-    """By default, where there are no heads."""
-    units: tuple[str, ...] = ()
-    """Named entries of the activation, which are swept as heads are."""
-
-    @classmethod
-    def over(
-        cls, model: Hookable, over: str, by_pos: bool | None, layers: Iterable[int] | None
-    ) -> Grid:
-        own = isinstance(over, str) and {over, f"{over}.0"} & set(getattr(model, "hook_dict", ()))
-        site = over if own else _ALIASES.get(over, over)
-        points = sites.resolve(model, site)
-        chosen = [*dict.fromkeys(sites.chosen_layers(points, layers))]
-        by_pos, units = over == "head_pos" or by_pos, sites.units(model, points[0])
-        return cls(site, chosen, [points[i] for i in chosen], by_pos, units)
-
-    def axes(self, acts: Tensor) -> dict[str, Sequence[Any]]:
-        axes: dict[str, Sequence[Any]] = {"layer": self.layers}
-        if self.by_pos or (self.by_pos is None and acts.ndim == 3 and not self.units):
-            axes["pos"] = range(acts.shape[1])
-        if self.units:
-            axes["unit"] = self.units
-        elif acts.ndim > 3:
-            axes["head"] = range(acts.shape[2])
-        return axes
-
-    def sweep(
-        self, acts: Tensor, measure: Callable[[int, Cell], Float[Tensor, " #game"]]
-    ) -> Float[Tensor, "#game *cell"]:
-        """`measure` takes an index into `points`, and a cell."""
-        axes, every = self.axes(acts), slice(None)
-        shape = torch.Size(map(len, axes.values()))
-        if shape.numel() > _MAX_CELLS:
-            raise ValueError(f"a sweep takes at most {_MAX_CELLS:,} cells, not {shape.numel():,}")
-        heads = range(len(self.units)) or axes.get("head", [every])
-        cells: Iterable[Any] = product(range(len(self.points)), axes.get("pos", [every]), heads)
-        values = []
-        with inputs.progress("patching", shape.numel(), "cell") as bar:
-            for index, pos, head in cells:
-                values.append(measure(index, (every, pos, head)))
-                bar.update()
-        return torch.stack(values, 1).unflatten(1, shape)
+    donors: Prompts | None = None
+    fixed: Callable[[Point, Batch], Tensor] | None = None
+    measured: bool = False
+    """Whether the metric of the donors' own run is wanted."""
 
 
 class Run:
     """The run that a sweep edits, by the model's own forward pass."""
 
-    def __init__(self, model: Hookable, tokens: Int[Tensor, "game pos"], grid: Grid) -> None:
-        self.model, self.tokens, self.grid = model, tokens, grid
+    def __init__(self, metric: Metric, grid: Grid) -> None:
+        self.model, self.metric, self.grid = metric.model, metric, grid
 
-    def read(self, tokens: Int[Tensor, "game pos"]) -> tuple[Tensor, list[Tensor]]:
-        """Any run's logits, and its activations at the grid's points."""
-        acts = capture.record(self.model, tokens, self.grid.points)
-        return self.model(tokens), acts
+    def read(
+        self, batch: Batch, points: Sequence[Point], whole: bool
+    ) -> tuple[Tensor | None, list[Tensor]]:
+        """Any batch's activations and, if the pass is `whole`, its output for the metric."""
+        if not whole:
+            return None, capture.record(self.model, batch, points, whole=False)
+        with capture.recording(self.model, batch.mask.shape, points) as seen:
+            raw = self.metric.raw(batch)
+        return self.metric.kept(batch, raw), [seen[point] for point in points]
 
-    def start(self) -> tuple[Tensor, list[Tensor]]:
-        require_editable(self.model, self.grid.points[-1], self.tokens)
-        return self.read(self.tokens)
+    def prepare(self, batch: Batch, points: Sequence[Point], whole: bool) -> Tensor | None:
+        """Get ready to edit these points of a batch. It returns the output, as `read` does."""
+        return self.metric.output(batch) if whole else None
 
-    def patched(self, point: Point, edit: Callable[[Tensor], Tensor], first_read: int) -> Tensor:
+    def patched(self, batch: Batch, point: Point, edit: Callable[[Tensor], Tensor]) -> Tensor:
         with hooked(self.model, {point: edit}):
-            return self.model(self.tokens)
-
-    def exact(self, sources: Sequence[Tensor], metric: Metric) -> Float[Tensor, "#game *cell"]:
-        def measure(index: int, cell: Cell) -> Tensor:
-            edit = partial(spliced, sources[index], cell)
-            return metric(self.patched(self.grid.points[index], edit, metric.first_read))
-
-        return self.grid.sweep(sources[0], measure)
-
-    def attribution(
-        self, acts: Sequence[Tensor], sources: Sequence[Tensor], metric: Metric
-    ) -> Float[Tensor, "#game *cell"]:
-        """The first-order estimate of `exact`, from one backward pass that leaves no `.grad`."""
-        with torch.enable_grad():
-            nudges = [torch.zeros_like(layer, requires_grad=True) for layer in acts]
-            with hooked(
-                self.model, {p: n.add for p, n in zip(self.grid.points, nudges, strict=True)}
-            ):
-                before = metric(self.model(self.tokens))
-            if not before.requires_grad:
-                raise ValueError("attribution needs a metric that torch can differentiate")
-            slopes = torch.autograd.grad(before.sum(), nudges, materialize_grads=True)
-        # A masked attention score is -inf in both runs.
-        steps = [torch.where(s == a, 0, s - a) for s, a in zip(sources, acts, strict=True)]
-        terms = (slope * step for slope, step in zip(slopes, steps, strict=True))
-        by_site = [term if self.grid.units else term.sum(-1) for term in terms]
-        change = torch.stack(by_site, 1).cpu().double()
-        if "pos" not in self.grid.axes(acts[0]):
-            change = change.sum(2)
-        change = change.sum(0, keepdim=True) if len(before) == 1 else change
-        return change + before.detach().reshape(-1, *[1] * (change.ndim - 1))
+            return self.metric.output(batch)
 
 
-class FastRun(Run):
+class FusedRun(Run):
     """The same, computing only what an edit can change."""
 
-    def __init__(self, run: Run, shortcut: fast.FastForward, kind: str) -> None:
-        super().__init__(run.model, run.tokens, run.grid)
-        self._fast, self._kind = shortcut, kind
+    def __init__(self, metric: Metric, grid: Grid, fused: fast.FastForward, kind: str) -> None:
+        super().__init__(metric, grid)
+        self._fused, self._kind = fused, kind
+        self._states: dict[int, dict[Point, fast.State]] = {}
+        self._earlier: dict[int, fast.Earlier | None] = {}
+        self._outputs: dict[int, Tensor] = {}
 
-    def _pass(self, tokens: Tensor) -> tuple[list[fast.State], Tensor, list[Tensor]]:
-        states = list(self._fast.states(tokens, pattern=self._kind == "pattern"))
-        acts = [states[point.layer or 0][self._kind] for point in self.grid.points]
-        return states, self._fast.logits(states[-1]["resid_post"]), acts
+    def read(
+        self, batch: Batch, points: Sequence[Point], whole: bool
+    ) -> tuple[Tensor | None, list[Tensor]]:
+        output, states, _ = self._pass(batch, points, whole, (self._kind,))
+        return output, [states[point][self._kind] for point in points]
 
-    def read(self, tokens: Int[Tensor, "game pos"]) -> tuple[Tensor, list[Tensor]]:
-        return self._pass(tokens)[1:]
+    def prepare(self, batch: Batch, points: Sequence[Point], whole: bool) -> Tensor | None:
+        key = batch.span.start
+        self._states.pop(key, None)
+        output, self._states[key], earlier = self._pass(
+            batch, points, whole, fast.NEEDED[self._kind]
+        )
+        if output is not None:
+            self._outputs[key], self._earlier[key] = output, earlier
+        return output
 
-    def start(self) -> tuple[Tensor, list[Tensor]]:
-        self._states, self._logits, acts = self._pass(self.tokens)
-        return self._logits.clone(), acts
+    def patched(self, batch: Batch, point: Point, edit: Callable[[Tensor], Tensor]) -> Tensor:
+        key, at = batch.span.start, self._at(batch)
+        state = self._states[key][point]
+        new = edit(state[self._kind])
+        logits = self._fused.resume(
+            state, point.layer or 0, self._kind, new, at, self._earlier[key]
+        )
+        if logits is None:
+            return self._outputs[key]
+        return self.metric.kept(batch, logits) if at is None else logits
 
-    def patched(self, point: Point, edit: Callable[[Tensor], Tensor], first_read: int) -> Tensor:
-        layer = point.layer or 0
-        new = edit(self._states[layer][self._kind])
-        last = self._fast.resume(self._states, layer, self._kind, new, first_read)
-        return torch.cat([self._logits[:, : self.tokens.shape[1] - last.shape[1]], last], 1)
+    def _at(self, batch: Batch) -> Tensor | None:
+        places = self.metric.places
+        return None if places is None else places[batch.rows, None].to(inputs.device(self.model))
+
+    def _pass(
+        self, batch: Batch, points: Sequence[Point], whole: bool, kinds: Sequence[str]
+    ) -> tuple[Tensor | None, dict[Point, fast.State], fast.Earlier | None]:
+        wanted, states, shared = {point.layer: point for point in points}, {}, []
+        for layer, state in enumerate(
+            self._fused.states(batch.tokens, pattern=self._kind == "pattern")
+        ):
+            if layer in wanted:
+                states[wanted[layer]] = {kind: state[kind] for kind in kinds if kind in state}
+            if not whole and len(states) == len(wanted):
+                return None, states, None
+            shared.append((state["k"], state["v"]))
+        at = self._at(batch)
+        logits = self._fused.logits(state["resid_post"], at)
+        size = 2 * len(shared) * state["k"][0, 0].nbytes * batch.text.mask.numel()
+        earlier = fast.Earlier(shared, state["resid_pre"], state["resid_post"])
+        output = self.metric.kept(batch, logits) if at is None else logits
+        return output, states, earlier if size <= KEPT_BYTES // 2 else None
 
 
-def run_for(model: Hookable, tokens: Int[Tensor, "game pos"], grid: Grid) -> Run:
-    run, kind = Run(model, tokens, grid), grid.points[0].kind
-    shortcut = fast.shortcut(model, tokens) if kind in fast.KINDS else None
-    return FastRun(run, shortcut, kind) if shortcut and kind else run
+def run_for(metric: Metric, grid: Grid) -> Run:
+    kind, text = grid.points[0].kind, metric.text
+    if kind and kind in fast.KINDS and not (metric.point or metric.reads_hooks):
+        fused = fast.shortcut(metric.model, Batch.of(text, [text._lengths.argmax()]).tokens)
+        if fused:
+            return FusedRun(metric, grid, fused, kind)
+    return Run(metric, grid)
+
+
+def sweep(run: Run, sources: Sources) -> Effects:
+    metric, grid, values = run.metric, run.grid, {}
+    before, source = torch.empty(0), math.nan
+    with inputs.progress("patching", len(grid.cells), "cell") as bar:
+        for index, points in enumerate(_groups(grid, metric.text)):
+            new: dict[int, dict[Point, Tensor]] = {}
+            outputs = _sources(run, sources, points, sources.measured and not index, new)
+            if sources.measured and not index:
+                source = float(metric.baseline(outputs).mean())
+            else:
+                list(outputs)
+            own = (run.prepare(batch, points, not index) for batch in metric.batches)
+            if not index:
+                before = metric.baseline(output for output in own if output is not None)
+            else:
+                list(own)
+            for cell in (cell for cell in grid.cells if cell.point in points):
+                values[cell] = metric(_edited(run, cell, new))
+                bar.update()
+    return effects(grid, torch.stack([values[cell] for cell in grid.cells], 1), before, source)
+
+
+def effects(grid: Grid, values: Tensor, before: Values, source: float) -> Effects:
+    count_aloud(values)
+    shape = [len(axis) for axis in grid.axes.values()]
+    return Effects(values.unflatten(1, shape), grid.axes, grid.site, before, source)
+
+
+def source_of(
+    run: Run, sources: Sources, batch: Batch, points: Sequence[Point], whole: bool
+) -> tuple[Tensor | None, list[Tensor]]:
+    if sources.fixed:
+        return None, [sources.fixed(point, batch) for point in points]
+    assert sources.donors is not None
+    return run.read(replace(batch, text=sources.donors), points, whole)
+
+
+def _groups(grid: Grid, text: Prompts) -> Iterator[list[Point]]:
+    """The fused pass keeps about four tensors of a site's size for each layer."""
+    points = grid.points
+    step = max(KEPT_BYTES // (4 * grid.bytes_per_token * text.mask.numel()), 1)
+    return (points[start : start + step] for start in range(0, len(points), step))
+
+
+def _sources(
+    run: Run,
+    sources: Sources,
+    points: list[Point],
+    whole: bool,
+    into: dict[int, dict[Point, Tensor]],
+) -> Iterator[Tensor]:
+    """Reads every batch's new activations `into` a dict, and yields the donors' outputs."""
+    for batch in run.metric.batches:
+        output, acts = source_of(run, sources, batch, points, whole)
+        into[batch.span.start] = dict(zip(points, acts, strict=True))
+        if output is not None:
+            yield output
+
+
+def _edited(run: Run, cell: Cell, new: dict[int, dict[Point, Tensor]]) -> Iterator[Tensor]:
+    for batch in run.metric.batches:
+        where = run.grid.spans[cell.span].of(batch)
+        edit = partial(spliced, new[batch.span.start][cell.point], where=where, unit=cell.unit)
+        yield run.patched(batch, cell.point, edit)

@@ -9,12 +9,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import capture, sites
+from mwi.hooks.core import capture, prompts, sites
 from mwi.hooks.core.sites import Hookable
+from mwi.undo import tool
 
 _MAX_BYTES = 8 * 2**30
 
 
+@tool
 def activations(
     model: Hookable,
     games: inputs.Games,
@@ -28,11 +30,12 @@ def activations(
 
     The games go through in batches, without gradients or dropout, and only the layers asked for
     are kept. Any edit of an enclosing `with` block is in force. Positions past the model's context
-    are left out. Padding has activations too, which mean nothing: `acts[:, games.mask]` drops them.
+    are left out. Padding repeats each game's last real activation, and `acts[:, games.mask]` drops
+    it.
 
     Args:
         model: Any model that mwi's tools take.
-        games: `Episodes`, or tokens of shape `[game, pos]`.
+        games: `Episodes`, text or tokens, in any form that `prompts` takes.
         site: The place in each layer, such as `"resid_post"`, `"mlp_post"` or `"z"`; or one hook's
             full name, which is a site of one layer.
         layers: The layers to keep, in this order. By default they are all kept.
@@ -50,7 +53,8 @@ def activations(
 
     Guide: [activations](hooks.md#activations).
     """
-    n_games, whole = len(inputs.tokens_and_mask(model, games)[0]), torch.empty(0)
+    games = prompts.fitted(model, games)
+    n_games, whole = len(games), torch.empty(0)
     batches = stream_activations(
         model, games, site=site, layers=layers, device=device, batch_size=batch_size
     )
@@ -82,7 +86,7 @@ def stream_activations(
 
     Args:
         model: Any model that mwi's tools take.
-        games: `Episodes`, or tokens of shape `[game, pos]`.
+        games: `Episodes`, text or tokens, in any form that `prompts` takes.
         site: The place in each layer, or one hook's full name.
         layers: The layers to keep, in this order. By default they are all kept.
         device: Where to put each batch. By default it stays on the model's device.
@@ -103,6 +107,5 @@ def stream_activations(
     points = sites.resolve(model, site)
     points = [points[layer] for layer in sites.chosen_layers(points, layers)]
     place = None if device is None else inputs.usable_device(device, "keep activations")
-    tokens, _ = inputs.tokens_and_mask(model, games)
-    batches = capture.batches(model, tokens, points, "reading", batch_size)
+    batches = capture.read(model, prompts.fitted(model, games), points, "reading", None, batch_size)
     return ((rows, acts.to(place)) for rows, acts in batches)

@@ -6,23 +6,30 @@ attention pattern too, whose last axis is the position attended to.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from mwi import inputs
 from mwi.hooks.core import sites
 from mwi.hooks.core.sites import Hookable, Point
 from mwi.hooks.core.wrapping import Tap, Wrapped
-from mwi.models.lens import is_a
+from mwi.models.lens import is_a, uncompiled
+from mwi.undo import tool, undoing
 
 Hook: TypeAlias = Callable[[Tensor], Tensor | None]
 """Returns new activations, or None to leave them. It never changes its argument."""
+_HOOK_TABLES = (
+    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
+)
 
 
 @contextmanager
@@ -49,33 +56,80 @@ def hooked(model: Hookable, hooks: Mapping[Point, Hook]) -> Iterator[None]:
         if missed and kwargs.get("stop_at_layer") is None:
             raise ValueError(f"{missed[0]} never fired: this forward pass does not go through it")
 
-    with ExitStack() as stack:
+    def attach() -> None:
         for point in hooks:
-            hook = partial(call, point, _bypassed(model, point))
-            stack.callback(_attach(model.hook_dict[point.name], hook))
-        # A wrapped module is also checked when it is called directly.
-        root: Any = model.module if isinstance(model, Wrapped) and not model._forward else model
-        stack.callback(root.register_forward_hook(after, with_kwargs=True).remove)
+            _attach(model.hook_dict[point.name], partial(call, point, _bypassed(model, point)))
+        root.register_forward_hook(after, with_kwargs=True)
+
+    # A wrapped module is also checked when it is called directly.
+    root = uncompiled(model)
+    root = root.module if isinstance(root, Wrapped) and not root._forward else root
+    places = [model.hook_dict[point.name] for point in hooks]
+    touched = [
+        m for place in places for m in (place.modules if isinstance(place, Tap) else [place])
+    ]
+    with _eagerly(model), attached([root, *touched], attach):
         yield
 
 
-def _attach(place: Any, hook: Hook) -> Callable[[], None]:
-    """Returns what removes this hook and no other."""
-    if isinstance(place, Tap):
-        return place.attach(hook).remove
+@contextmanager
+def attached(modules: Sequence[Any], attach: Callable[[], object]) -> Iterator[None]:
+    """Call `attach`, and after the block remove the hooks that it put on `modules`, and no others.
 
+    They are known by their serial numbers, as an interrupt could lose a handle.
+    """
+    ours = range(RemovableHandle.next_id, sys.maxsize)
+
+    def remove() -> None:
+        for module in modules:
+            for hooks in (getattr(module, name, {}) for name in _HOOK_TABLES):
+                for key in [key for key in hooks if key in ours]:
+                    del hooks[key]
+            if hasattr(module, "add_hook") and "fwd_hooks" in vars(module):
+                module.fwd_hooks = [h for h in module.fwd_hooks if h.hook.id not in ours]
+
+    with undoing(remove):
+        attach()
+        ours = range(ours.start, RemovableHandle.next_id)
+        yield
+
+
+def _attach(place: Any, hook: Hook) -> None:
     def on_hook_point(acts: Tensor, **_: Any) -> Tensor | None:
         return hook(acts)
 
-    # Permanent, or a `reset_hooks()` or a Bridge's `run_with_cache` in the block would remove it.
-    place.add_hook(on_hook_point, is_permanent=True)
-    ours = place.fwd_hooks[-1]
+    if isinstance(place, Tap):
+        place.attach(hook)
+    else:
+        # Permanent, or `reset_hooks()` or a Bridge's `run_with_cache` in the block would remove it.
+        place.add_hook(on_hook_point, is_permanent=True)
 
-    def remove() -> None:
-        ours.hook.remove()
-        place.fwd_hooks = [handle for handle in place.fwd_hooks if handle is not ours]
 
-    return remove
+@contextmanager
+def _eagerly(model: Hookable) -> Iterator[None]:
+    """Compiled code does not notice hooks that come after it was compiled."""
+    compiled = "torch._dynamo" in sys.modules and any(
+        module._compiled_call_impl or "_orig_mod" in module._modules or "forward" in vars(module)
+        for module in model.modules()
+    )
+    if not compiled:
+        yield
+        return
+    stance = torch.compiler.set_stance("force_eager")
+    with undoing(partial(stance.__exit__, None, None, None)):
+        yield
+
+
+def has_hooks(model: Hookable) -> bool:
+    """A Bridge puts hooks of its own before its norms, and those do not count."""
+    return any(
+        module._forward_hooks
+        or any(
+            not str(getattr(hook, "__module__", "")).startswith("transformer_lens")
+            for hook in module._forward_pre_hooks.values()
+        )
+        for module in inputs.modules(model)
+    )
 
 
 def _bypassed(model: Hookable, point: Point) -> bool:
@@ -86,31 +140,31 @@ def _bypassed(model: Hookable, point: Point) -> bool:
     return point.kind == "resid_mid" and is_a(model, "TransformerBridge")
 
 
-@torch.no_grad()
-def honours_edits(model: Hookable, point: Point, tokens: Int[Tensor, "game pos"]) -> bool:
+@tool
+def honours_edits(model: Hookable, point: Point, run: Callable[[], Tensor]) -> bool:
     """Tried, not looked up: what a Bridge ignores depends on its version and on what it wraps."""
     with inputs.without_dropout(model):
-        before = model(tokens)
+        before = run()
         with hooked(model, {point: lambda acts: torch.full_like(acts, torch.nan)}):
-            return not torch.equal(before, model(tokens))
+            return not torch.equal(before, run())
 
 
 def require_editable(
-    model: Hookable, point: Point, tokens: Int[Tensor, "game pos"] | None = None
+    model: Hookable, point: Point, run: Callable[[], Tensor] | None = None
 ) -> None:
-    """Without `tokens` only attention is tried: it is what models report and then do not use."""
+    """Without a `run` only attention is tried: it is what models report and then do not use."""
     if is_a(model, "HookedTransformer"):
         return
-    if tokens is None and point.kind in sites.ATTENTION and inputs.vocab_size(model):
-        tokens = torch.zeros(1, 2, dtype=torch.long, device=inputs.device(model))
-    if tokens is not None and not honours_edits(model, point, tokens):
+    if run is None and point.kind in sites.ATTENTION and inputs.vocab_size(model):
+        run = partial(model, torch.zeros(1, 2, dtype=torch.long, device=inputs.device(model)))
+    if run is not None and not honours_edits(model, point, run):
         raise ValueError(f"this model ignores edits to {point.name}; it can only be read there")
 
 
 @torch.no_grad()
 def output_matrix(model: Hookable, z: Point) -> Float[Tensor, "head d_head d_model"] | None:
     """`W_O` of the layer whose heads' outputs are at `z`, where the model shows it."""
-    if not isinstance(model, Wrapped):
+    if not isinstance(uncompiled(model), Wrapped):
         try:
             return model.blocks[z.layer].attn.W_O.detach()  # type: ignore[attr-defined]
         except (AttributeError, IndexError):

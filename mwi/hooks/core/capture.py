@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import fast
+from mwi.hooks.core import fast, sites
 from mwi.hooks.core.adapters import hooked
+from mwi.hooks.core.batches import Batch, batches, with_progress
+from mwi.hooks.core.prompts import Prompts
 from mwi.hooks.core.sites import Hookable, Point
+from mwi.undo import tool
 
 _WORTH_A_SHORTCUT = 8  # games; it is checked on one
 
@@ -23,64 +26,89 @@ class _EnoughError(Exception):
     """Ends a forward pass once every point has been read."""
 
 
-@torch.no_grad()
+@tool
 def record(
-    model: Hookable, tokens: Int[Tensor, "game pos"], points: Sequence[Point], *, whole: bool = True
+    model: Hookable, given: Batch | Tensor, points: Sequence[Point], *, whole: bool = True
 ) -> list[Tensor]:
     """The activations at each point, in the order asked. Unless `whole`, stop after the last."""
-    seen: dict[Point, Tensor] = {}
+    tokens = given.tokens if isinstance(given, Batch) else given
     shape = (len(tokens), inputs.n_positions(model, tokens))
+    with recording(model, shape, points, whole=whole) as seen, inputs.without_dropout(model):
+        if isinstance(given, Batch):
+            given.run(model)
+        else:
+            model(given)
+    return [seen[point] for point in points]
+
+
+@contextmanager
+def recording(
+    model: Hookable, shape: Sequence[int], points: Sequence[Point], *, whole: bool = True
+) -> Iterator[dict[Point, Tensor]]:
+    """Yields what will hold the activations of one pass over tokens of this `shape`."""
+    seen: dict[Point, Tensor] = {}
 
     def keep(point: Point, acts: Tensor) -> None:
-        if acts.shape[:2] != shape:
+        if acts.shape[:2] != tuple(shape):
             raise ValueError(
                 f"{point.name} has shape {[*acts.shape]}, which does not start with the "
                 f"[game, pos] of the tokens, {[*shape]}"
             )
-        if point in seen and not torch.equal(seen[point], acts):
+        if point in seen and not torch.allclose(seen[point], acts, 0, 0, equal_nan=True):
             raise ValueError(f"{point.name} fires more than once a pass, with different values")
         seen[point] = acts.clone()  # a later hook may edit in place
         if not whole and len(seen) == len(hooks):
             raise _EnoughError
 
     hooks = {point: partial(keep, point) for point in points}
-    with inputs.without_dropout(model), hooked(model, hooks), suppress(_EnoughError):
-        model(tokens)
-    return [seen[point] for point in points]
+    with hooked(model, hooks), suppress(_EnoughError):
+        yield seen
 
 
-@torch.no_grad()
-def batches(
+def read(
     model: Hookable,
-    tokens: Int[np.ndarray, "game pos"],
+    text: Prompts,
     points: Sequence[Point],
     task: str,
+    rows: Any = None,
     batch_size: int | None = None,
 ) -> Iterator[tuple[slice, Float[Tensor, "layer game pos *d"]]]:
-    """Rows and their activations at one site, a batch at a time, as the model computes them."""
-    kind, shortcut = points[0].kind, None
-    for rows, batch in inputs.batches(model, tokens, task, batch_size):
-        if not rows.start and len(tokens) >= _WORTH_A_SHORTCUT and kind in fast.KINDS:
-            shortcut = fast.shortcut(model, batch)
-        if shortcut and kind:
-            yield rows, shortcut.read(batch, kind, [point.layer or 0 for point in points])
+    """The activations at one site, a batch of `rows` at a time, in the user's own layout."""
+    served, kind, fused = batches(model, text, rows, batch_size), points[0].kind, None
+    if kind in fast.KINDS and served[-1].span.stop >= _WORTH_A_SHORTCUT:
+        fused = fast.shortcut(model, Batch.of(text, [text._lengths.argmax()]).tokens)
+    for batch in with_progress(served, task):
+        if fused and kind:
+            layers = fused.read(batch.tokens, kind, [point.layer or 0 for point in points])
         else:
-            layers = record(model, batch, points, whole=not rows.start)
-            if len({layer.shape for layer in layers}) > 1:
-                raise ValueError(f"the layers differ in width; name one, as {points[0].name!r}")
-            yield rows, torch.stack(layers)
+            layers = record(model, batch, points, whole=not batch.span.start)
+        if len({layer.shape for layer in layers}) > 1:
+            raise ValueError(f"the layers differ in width; name one, as {points[0].name!r}")
+        yield batch.span, torch.stack([spread(batch, layer, kind) for layer in layers])
+
+
+def spread(batch: Batch, acts: Tensor, kind: str | None) -> Tensor:
+    if kind in sites.ATTENTION and batch.text._is_padded:
+        acts = batch.spread_keys(acts, 0 if kind == "pattern" else -torch.inf)
+    return batch.spread(acts)
 
 
 def stream(
     model: Hookable,
-    tokens: Int[np.ndarray, "game pos"],
+    text: Prompts,
     points: Sequence[Point],
     task: str,
+    rows: Any = None,
     batch_size: int | None = None,
 ) -> Iterator[tuple[slice, Float[Tensor, "layer game pos *d"]]]:
-    """The same in float32 on the CPU, where probes and means are summed."""
-    for rows, acts in batches(model, tokens, points, task, batch_size):
-        yield rows, acts.to("cpu", torch.float32)
+    """The same in float32, for probes and means."""
+    for span, acts in read(model, text, points, task, rows, batch_size):
+        yield span, for_summing(acts)
+
+
+def for_summing(acts: Tensor) -> Tensor:
+    """Sums are kept in float64 on the activations' own device, unless it has no float64."""
+    return acts.to("cpu" if acts.is_mps else acts.device, torch.float32)
 
 
 def require_finite(acts: Tensor, site: str, first_game: int = 0) -> None:

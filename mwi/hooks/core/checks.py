@@ -9,17 +9,19 @@ import torch
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import capture, sites
+from mwi.hooks.core import capture, prompts, sites
 from mwi.hooks.core.adapters import honours_edits, hooked
 from mwi.hooks.core.edits import spliced
 from mwi.hooks.core.sites import Hookable, Point
 from mwi.hooks.core.wrapping import Wrapped
+from mwi.models.lens import uncompiled
+from mwi.undo import tool
 
 _SUMS = {"resid_mid": ("resid_pre", "attn_out"), "resid_post": ("resid_mid", "mlp_out")}
 _GAMES = 4
 
 
-@torch.no_grad()
+@tool
 def check_sites(model: Hookable, games: inputs.Games) -> pd.DataFrame:
     """Check that each site of a model does what its name promises. Run it after `wrap`.
 
@@ -41,11 +43,13 @@ def check_sites(model: Hookable, games: inputs.Games) -> pd.DataFrame:
 
     Guide: [your own module](models.md#your-own-module).
     """
-    tokens = torch.tensor(inputs.tokens_and_mask(model, games)[0][:_GAMES]).to(inputs.device(model))
+    text = prompts.fitted(model, games)[:_GAMES]._right_padded()
+    tokens = text.tokens[:, : int(text._lengths.min())] if text._is_padded else text.tokens
+    tokens = tokens.to(inputs.device(model))
     if torch.equal(tokens, tokens.roll(1, 0)):
         raise ValueError("the check needs two or more different games")
     points = [Point.named(name) for name in sites.hook_names(model)]
-    if not isinstance(model, Wrapped) and any(point.kind for point in points):
+    if not isinstance(uncompiled(model), Wrapped) and any(point.kind for point in points):
         points = [point for point in points if point.kind]  # the rest are internals and aliases
     order = [*sites.KINDS, None]
     points.sort(key=lambda point: (point.layer or 0, order.index(point.kind), point.name))
@@ -76,10 +80,10 @@ def _problem(
     acts: Tensor,
     parts: list[Tensor | None],
 ) -> str:
-    if not honours_edits(model, point, tokens):
+    if not honours_edits(model, point, partial(model, tokens)):
         return "edits are ignored"
     if point.kind in sites.STREAM:
-        with hooked(model, {point: partial(spliced, acts, ())}):
+        with hooked(model, {point: partial(spliced, acts)}):
             if not _close(model(tokens.roll(1, 0)), logits):
                 return "part of the model's state bypasses it"
     match parts:

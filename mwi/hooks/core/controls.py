@@ -16,8 +16,10 @@ from mwi.hooks.core.sites import Hookable
 from mwi.models import lens
 from mwi.models.checkpoint import Checkpoint
 from mwi.models.untrained import untrained_card, with_the_same_priors
+from mwi.undo import tool, undoing
 
 
+@tool
 def untrained(model: Hookable, *, seed: int = 0) -> Any:
     """Make a control for a model: a new one of the same architecture, with random weights.
 
@@ -44,6 +46,7 @@ def untrained(model: Hookable, *, seed: int = 0) -> Any:
     Guide: [controls](probes.md#controls).
     """
     sites.hook_names(model)  # refuses a model that has none
+    model = lens.uncompiled(model)
     if (twin := _twin(model, seed)) is not None:
         return twin
     # A Bridge keeps activations of its last pass, which cannot be copied with their gradients.
@@ -94,13 +97,15 @@ def _shuffler(seed: int) -> Callable[[Tensor], Tensor]:
 @contextmanager
 def _replaced(model: Hookable, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
     trained = [(weight, weight.data) for _, weight in model.named_parameters()]
-    try:
+
+    def restore() -> None:
+        for weight, data in trained:
+            weight.data = data
+
+    with undoing(restore):
         for weight, data in trained:
             weight.data = change(data)
         yield
-    finally:
-        for weight, data in trained:
-            weight.data = data
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
@@ -12,13 +12,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mwi.hooks.core import sites
+from mwi.hooks.core import batches, sites
 from mwi.hooks.core.adapters import hooked, require_editable
+from mwi.hooks.core.passes import Chooser
+from mwi.hooks.core.positions import Positions, require_one_each
 from mwi.hooks.core.sites import Hookable, Point
 
-Positions: TypeAlias = int | slice | Sequence[int] | np.ndarray | Tensor | None
-Cell: TypeAlias = tuple[int | slice, ...]
-"""An index into `[game, pos, head]`."""
 Change: TypeAlias = Callable[[Float[Tensor, "game pos d"]], Float[Tensor, "game pos d"]]
 
 
@@ -46,8 +45,8 @@ def edit(
         site: The place in that layer, such as `"mlp_post"`. The default is `"resid_post"`, or
             with `head` the heads' outputs, `"z"`.
         head: Edit only this attention head.
-        pos: Keep the new values only at these positions: one, a list or a slice for all games, or
-            a boolean mask `[game, pos]`. The function always sees every position.
+        pos: Keep the new values only at these [positions](hooks.md#positions), such as a mask
+            `[game, pos]`. The function always sees every position.
 
     Examples:
         >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(2)
@@ -62,14 +61,22 @@ def edit(
     point = sites.point_of(model, site, layer, head)
 
     def change(acts: Tensor) -> Tensor:
+        # In a tool, the function sees each token where the user put it.
+        batch = batches.running()
+        moved = (
+            batch
+            if batch and acts.shape[:2] == batch.mask.shape and not batch.text._starts_flush
+            else None
+        )
+        acts = moved.spread(acts) if moved else acts
         given = acts.clone()
         new = given if (returned := function(given)) is None else returned
         if not isinstance(new, Tensor) or new.shape != acts.shape:
             found = [*new.shape] if isinstance(new, Tensor) else f"a {type(new).__name__}"
             raise ValueError(f"the edit of {point.name} made {[*acts.shape]} into {found}")
-        return new.to(acts)
+        return moved.packed(new) if moved else new
 
-    with changed(model, {point: change}, pos, head, by_head=True):
+    with changed(model, {point: change}, pos, head, as_it_is=True):
         yield
 
 
@@ -80,58 +87,57 @@ def changed(
     pos: Positions,
     head: int | None = None,
     *,
-    by_head: bool = False,
+    as_it_is: bool = False,
+    one_each: bool = False,
 ) -> Iterator[None]:
-    """Without `head` or `by_head`, a site's heads are laid end to end as one vector."""
+    """A change sees float32 or better, with the heads laid end to end, unless `as_it_is`.
+
+    With `one_each`, a flat list of positions has one for each game.
+    """
+    chooser = Chooser(model, pos, one_each=one_each)
 
     def hook(point: Point, acts: Tensor) -> Tensor:
+        if pos is not None or head is not None:
+            chooser.require_shape(point, acts)
         if head is None:
-            part = acts if by_head else acts.flatten(2)
+            part = acts if as_it_is else acts.flatten(2)
         elif acts.ndim == 4:
             part = acts[:, :, sites.index(head, acts.shape[2], "head")]
         else:
             raise ValueError(f"{point.name} has no heads; leave out head=, or use site='z'")
-        new = changes[point](part)
+        new = changes[point](part if as_it_is else precise(part)).to(acts)
         if pos is not None:
-            chosen = position_mask(pos, *acts.shape[:2]).to(acts.device)
+            chosen = chooser(point, *acts.shape[:2]).to(acts.device)
             new = torch.where(chosen[..., None], new.flatten(2), part.flatten(2))
         return new.reshape(acts.shape) if head is None else acts.select_scatter(new, 2, head)
 
     require_editable(model, next(iter(changes)))
-    with hooked(model, {point: partial(hook, point) for point in changes}):
+    with hooked(model, {point: partial(hook, point) for point in changes}), chooser.watching():
         yield
 
 
-def spliced(source: Tensor, cell: Cell, acts: Tensor) -> Tensor:
-    new = acts.clone()
-    new[cell] = source[cell].to(acts)
+def spliced(
+    source: Tensor,
+    acts: Tensor,
+    *,
+    where: Bool[Tensor, "game pos"] | None = None,
+    unit: int | None = None,
+) -> Tensor:
+    """`acts`, with `source` at the positions `where` and in one head or neuron. None is all."""
+    index = (...,) if unit is None else (slice(None), slice(None), unit)
+    new, part = acts.clone(), source.to(acts).expand_as(acts)[index]
+    if where is not None:
+        where = where.to(acts.device).reshape(*where.shape, *[1] * (part.ndim - 2))
+        part = torch.where(where, part, acts[index])
+    new[index] = part
     return new
 
 
-def position_mask(pos: Positions, n_games: int, n_pos: int) -> Bool[Tensor, "#game pos"]:
-    """Positions or a mask of them: one row for all games, or a row for each."""
-    every = torch.arange(n_pos)
-    if isinstance(pos, Tensor) and pos.shape == (1, 1) and pos.dtype == torch.long and pos == -1:
-        return (every == n_pos - 1)[None]  # the usual case, for which the checks below are slow
-    index = every[pos or slice(None)] if pos is None or isinstance(pos, slice) else as_tensor(pos)
-    index = torch.atleast_2d(index.cpu())
-    require_one_each(len(index), n_games, "positions")
-    if index.dtype == torch.bool:
-        if index.shape[1:] != (n_pos,):
-            raise ValueError(f"the mask pos has shape {[*index.shape]}, for {n_pos} positions")
-        return index
-    valid = (
-        index.ndim == 2 and index.numel() and torch.isin(index, torch.arange(-n_pos, n_pos)).all()
-    )
-    if not valid:
-        shown = pos if isinstance(pos, slice) else index.squeeze().tolist()
-        raise ValueError(f"pos is {shown}, and the input has positions 0 to {n_pos - 1}")
-    return (index[..., None] % n_pos == every).any(1)
-
-
-def require_one_each(given: int, n_games: int, what: str) -> None:
-    if given not in (1, n_games):
-        raise ValueError(f"{given} {what} for {n_games} games; give one, or one for each game")
+def own_rows(values: Tensor, acts: Tensor, what: str) -> Tensor:
+    """Of values for every game or one for all, those of the games that are in `acts`."""
+    batch = batches.running()
+    require_one_each(len(values), len(batch.text) if batch else len(acts), what)
+    return (values[batch.rows] if batch and len(values) > 1 else values).to(acts)
 
 
 def require_width(given: int, width: int | None, what: str, point: Point) -> None:
@@ -140,7 +146,14 @@ def require_width(given: int, width: int | None, what: str, point: Point) -> Non
 
 
 def as_tensor(values: Any) -> Tensor:
+    if isinstance(values, list | tuple) and values and all(isinstance(x, Tensor) for x in values):
+        return torch.stack([*values])
     return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+
+
+def precise(values: Tensor) -> Tensor:
+    """In float32 at least: sums and differences in half precision lose most of their digits."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def finite(values: Any, what: str) -> Tensor:
@@ -150,4 +163,4 @@ def finite(values: Any, what: str) -> Tensor:
         raise ValueError(f"{what} is empty")
     if not tensor.isfinite().all():
         raise ValueError(f"{what} holds NaN or infinite values")
-    return tensor if tensor.is_floating_point() else tensor.float()
+    return precise(tensor)

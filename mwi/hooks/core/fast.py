@@ -1,11 +1,11 @@
-"""The fused pass: a plain GPT run from its weights, without hook points, and from part way."""
+"""The fused pass: a transformer run from its weights, without hook points, and from part way."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from itertools import islice
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -13,243 +13,274 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mwi import inputs
 from mwi.hooks.core import sites
+from mwi.hooks.core.adapters import has_hooks
+from mwi.hooks.core.designs import Design, design_of
 from mwi.hooks.core.sites import Hookable
-from mwi.models import lens
-from mwi.models.config import EPS
-from mwi.models.gpt import ACTIVATIONS
+from mwi.undo import tool
 
 Stream: TypeAlias = Float[Tensor, "game pos d"]
 Heads: TypeAlias = Float[Tensor, "game pos head d_head"]
 State: TypeAlias = dict[str, Tensor]
 """One layer's activations, by kind of site."""
-
 KINDS = tuple(kind for kind in sites.KINDS if kind != "attn_scores")
-
-_MAX_PARAMETERS = 500_000_000  # the query, key and value weights are copied
-_NORMS = ("LayerNorm", "LayerNormPre", "RMSNorm", "RMSNormPre")
-_REQUIRED = {
-    "positional_embedding_type": "standard",
-    "attention_dir": "causal",
-    "n_key_value_heads": None,
-    "n_devices": 1,
-    "attn_only": False,
-    "parallel_attn_mlp": False,
-    "use_local_attn": False,
-    "use_qk_norm": False,
-    "use_normalization_before_and_after": False,
-    "clip_qkv": None,
-    "attn_scores_soft_cap": -1.0,
-    "output_logits_soft_cap": -1.0,
+NEEDED = {
+    **{kind: (kind,) for kind in sites.STREAM},
+    **dict.fromkeys("qkv", ("q", "k", "v", "z", "resid_mid")),
+    "pattern": ("pattern", "v", "z", "resid_mid"),
+    **{kind: (kind, "resid_mid") for kind in ("z", "attn_out")},
+    **dict.fromkeys(
+        ("mlp_pre", "mlp_pre_linear"), ("mlp_pre", "mlp_pre_linear", "mlp_post", "resid_post")
+    ),
+    **{kind: (kind, "resid_post") for kind in ("mlp_post", "mlp_out")},
 }
+"""What `resume` needs of a layer's state, to go on from each kind of site."""
+_MAX_PARAMETERS = 500_000_000  # the query, key and value weights are copied
 
 
-class _Design(NamedTuple):
-    """A model's weights, under a HookedTransformer's names, and what they do not tell."""
+class Earlier(NamedTuple):
+    """Of an unedited run, what spares `resume` the positions before an edit."""
 
-    weights: Mapping[str, Tensor]
-    n_layers: int
-    rms: bool
-    eps: float
-    attention_scales: Sequence[float]
-    activation: Callable[[Tensor], Tensor]
-
-    def normalise(self, name: str, x: Stream) -> Stream:
-        gain, bias = (self.weights.get(f"{name}.{part}") for part in "wb")
-        if self.rms:
-            return F.rms_norm(x, x.shape[-1:], gain, self.eps)
-        return F.layer_norm(x, x.shape[-1:], gain, bias, self.eps)
+    keys_and_values: Sequence[tuple[Heads, Heads]]
+    last_input: Stream
+    last_output: Stream
 
 
-@torch.no_grad()
+@tool
 def shortcut(model: Hookable, tokens: Int[Tensor, "game pos"]) -> FastForward | None:
-    """None unless the model is plain and unhooked, and gives the same logits on the first game."""
-    read = _of_hooked_transformer if lens.is_a(model, "HookedTransformer") else _of_card
-    if (design := read(model)) is None or _has_hooks(model):
+    """None unless the model is of a known kind and unhooked, and agrees on the first game."""
+    if has_hooks(model) or (design := design_of(model)) is None:
         return None
     weights = design.weights.values()
     if sum(weight.numel() for weight in weights) > _MAX_PARAMETERS:
         return None
-    if any(weight.dtype not in (torch.float32, torch.float64) for weight in weights):
+    if len({(weight.dtype, weight.device) for weight in weights}) > 1:
         return None
-    fast, expected = FastForward(design), model(tokens[:1])
+    if next(iter(weights)).dtype not in (torch.float32, torch.float64):
+        return None
+    with inputs.without_dropout(model):
+        expected = model(tokens[:1].to(inputs.device(model)))
+    fast = FastForward(design)
     *_, last = fast.states(tokens[:1])
-    error = (fast.logits(last["resid_post"]) - expected).abs().max()
-    return fast if error <= 1e-4 * expected.abs().max() else None
-
-
-def _of_hooked_transformer(model: Any) -> _Design | None:
-    cfg, norms = model.cfg, [getattr(model, "ln_final", None), *(b.ln1 for b in model.blocks)]
-    plain = (
-        all(getattr(cfg, key, value) == value for key, value in _REQUIRED.items())
-        and all(type(norm).__name__ in _NORMS for norm in norms)
-        and all(type(block.mlp).__name__ == "MLP" for block in model.blocks)
-        and getattr(model.tokenizer, "padding_side", "right") == "right"
+    found = fast.logits(last["resid_post"])
+    agrees = (
+        found.shape == expected.shape
+        and (found - expected).abs().max() <= 1e-4 * expected.abs().max()
     )
-    if not plain:
-        return None
-    first, weights = model.blocks[0], dict(model.named_parameters())
-    rms = type(first.ln1).__name__.startswith("RMS")
-    scale = [1 / float(block.attn.attn_scale) for block in model.blocks]
-    return _Design(weights, len(model.blocks), rms, cfg.eps, scale, first.mlp.act_fn)
+    return fast if agrees else None
 
 
-def _of_card(model: Any) -> _Design | None:
-    if (cfg := lens.config_of(model)) is None or (weights := lens.weights_of(model, cfg)) is None:
-        return None
-    rms = cfg.normalization_type == "RMSPre"
-    return _Design(
-        weights, cfg.n_layers, rms, EPS, [cfg.d_head**-0.5] * cfg.n_layers, ACTIVATIONS[cfg.act_fn]
-    )
+class _Linear:
+    def __init__(self, weight: Float[Tensor, "d_in d_out"], bias: Tensor | None = None) -> None:
+        self.weight, self.bias = weight, bias.flatten() if bias is not None and bias.any() else None
 
-
-def _has_hooks(model: Hookable) -> bool:
-    """A Bridge puts hooks of its own before its norms, and those do not count."""
-    return any(
-        module._forward_hooks
-        or any(
-            not str(getattr(hook, "__module__", "")).startswith("transformer_lens")
-            for hook in module._forward_pre_hooks.values()
-        )
-        for module in model.modules()
-    )
+    def __call__(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        rows = x.flatten(0, 1)
+        out = rows @ self.weight if onto is None else onto.flatten(0, 1).addmm(rows, self.weight)
+        return (out if self.bias is None else out.add_(self.bias)).unflatten(0, x.shape[:2])
 
 
 class _Block:
-    def __init__(self, design: _Design, layer: int) -> None:
-        def own(name: str) -> Tensor:
-            return design.weights[f"blocks.{layer}.{name}"]
+    def __init__(self, design: Design, layer: int) -> None:
+        prefix = f"blocks.{layer}."
+        own = {k.removeprefix(prefix): w for k, w in design.weights.items() if k.startswith(prefix)}
+        self.ln1, self.ln2 = (partial(design.normalise, f"{prefix}ln{i}") for i in (1, 2))
+        self.design, self.scale = design, design.attention_scales[layer]
+        self.n_heads, _, self.d_head = own["attn.W_Q"].shape
+        self.n_shared = len(own["attn.W_K"])
+        self.q, self.k, self.v = (
+            _Linear(rearrange(own[f"attn.W_{p}"], "h d c -> d (h c)"), own.get(f"attn.b_{p}"))
+            for p in "QKV"
+        )
+        self.write = _Linear(own["attn.W_O"].flatten(0, 1), own.get("attn.b_O"))
+        self.gated, self.b_in = "mlp.W_gate" in own, own.get("mlp.b_in")
+        self.pre = _Linear(own["mlp.W_gate"]) if self.gated else _Linear(own["mlp.W_in"], self.b_in)
+        self.pre_linear, self.out = (
+            _Linear(own["mlp.W_in"]),
+            _Linear(own["mlp.W_out"], own.get("mlp.b_out")),
+        )
 
-        self.ln1, self.ln2 = (partial(design.normalise, f"blocks.{layer}.ln{i}") for i in (1, 2))
-        self.n_heads, self.scale = len(own("attn.W_Q")), design.attention_scales[layer]
-        self.w_q = rearrange(own("attn.W_Q"), "h d c -> d (h c)").T
-        self.w_kv = rearrange([own("attn.W_K"), own("attn.W_V")], "part h d c -> d (part h c)").T
-        self.b_q = own("attn.b_Q").flatten()
-        self.b_kv = torch.cat([own("attn.b_K"), own("attn.b_V")]).flatten()
-        self.w_o, self.b_o = own("attn.W_O").flatten(0, 1), own("attn.b_O")
-        self.w_in, self.b_in, self.activation = own("mlp.W_in"), own("mlp.b_in"), design.activation
-        self.w_out, self.b_out = own("mlp.W_out"), own("mlp.b_out")
+    def heads(self, linear: _Linear, normalised: Stream) -> Heads:
+        return linear(normalised).unflatten(-1, (-1, self.d_head))
 
-    def qkv(self, x: Stream, skip: int = 0) -> tuple[Heads, Heads, Heads]:
-        """The first `skip` positions get no query."""
-        x = self.ln1(x)
-        q = F.linear(x[:, skip:], self.w_q, self.b_q).unflatten(-1, (self.n_heads, -1))
-        k, v = F.linear(x, self.w_kv, self.b_kv).unflatten(-1, (2, self.n_heads, -1)).unbind(2)
-        return q, k, v
+    def rotated(self, x: Heads, places: slice | Int[Tensor, "game 1"], n_pos: int) -> Heads:
+        if self.design.angles is None:
+            return x
+        cos, sin = (table[places].unsqueeze(-2) for table in self.design.angles(n_pos))
+        part, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+        if self.design.adjacent_pairs:
+            turned = torch.stack([-part[..., 1::2], part[..., ::2]], -1).flatten(-2)
+        else:
+            first, second = part.chunk(2, -1)
+            turned = torch.cat([-second, first], -1)
+        part = turned.mul_(sin).addcmul_(part, cos)
+        return torch.cat([part, rest], -1) if rest.shape[-1] else part
 
-    def attend(self, q: Heads, k: Heads, v: Heads) -> Heads:
-        """The queries are those of the last positions."""
-        whole = q.shape[1] == k.shape[1]
-        mask = None if whole else _future(q, k)
+    def attend(
+        self, q: Heads, k: Heads, v: Heads, at: Int[Tensor, "game 1"] | None = None
+    ) -> Heads:
+        """The queries are those of the places `at`, or else of the last positions."""
+        n_pos = k.shape[1]
+        places = slice(n_pos - q.shape[1], None) if at is None else at
+        q, k = self.rotated(q, places, n_pos), self.rotated(k, slice(None), n_pos)
+        mask = None if at is None and q.shape[1] == n_pos else _seen(places, n_pos, q.device)
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))
-        z = F.scaled_dot_product_attention(q, k, v, mask, is_causal=whole, scale=self.scale)
+        shared = self.n_shared < self.n_heads
+        z = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, scale=self.scale, enable_gqa=shared
+        )
         return z.transpose(1, 2)
 
-    def pattern(self, q: Heads, k: Heads) -> Float[Tensor, "game pos head key"]:
-        scores = torch.einsum("bqhc,bkhc->bqhk", q, k) * self.scale
-        return (scores + _future(q, k)[:, None]).softmax(-1)
+    def for_each_head(self, shared: Heads) -> Heads:
+        return shared.repeat_interleave(self.n_heads // self.n_shared, 2)
 
-    def write(self, z: Heads) -> Stream:
-        return F.linear(z.flatten(2), self.w_o.T, self.b_o)
+    def pattern(self, q: Heads, k: Heads) -> Float[Tensor, "game pos head key"]:
+        q, k = (self.rotated(part, slice(None), k.shape[1]) for part in (q, k))
+        scores = torch.einsum("bqhc,bkhc->bqhk", q, self.for_each_head(k)) * self.scale
+        seen = _seen(slice(None), k.shape[1], q.device)[0, :, None]
+        return scores.masked_fill(~seen, -torch.inf).softmax(-1)
+
+    def neurons(self, state: State) -> Tensor:
+        post = self.design.activation(state["mlp_pre"])
+        if not self.gated:
+            return post
+        post = post * state["mlp_pre_linear"]
+        return post if self.b_in is None else post.add_(self.b_in)
 
     def think(self, x: Stream) -> State:
-        pre = F.linear(self.ln2(x), self.w_in.T, self.b_in)
-        post = self.activation(pre)
-        out = F.linear(post, self.w_out.T, self.b_out)
-        return {"mlp_pre": pre, "mlp_post": post, "mlp_out": out, "resid_post": x + out}
+        normalised = self.ln2(x)
+        state = {"mlp_pre": self.pre(normalised)}
+        if self.gated:
+            state["mlp_pre_linear"] = self.pre_linear(normalised)
+        return state | {"mlp_post": self.neurons(state)}
 
-    def advance(self, x: Stream, before: State, start: int, skip: int) -> Stream:
-        """The block's output from `start + skip` on, given its input from `start` on."""
-        if skip and skip == x.shape[1] - 1:
-            z = self._attend_last(torch.cat([before["resid_pre"][:, :start], x], 1))
+    def after_mlp(self, x: Stream) -> Stream:
+        return self.out(self.think(x)["mlp_post"], x)
+
+    def advance(self, x: Stream, earlier: tuple[Heads, Heads] | None, start: int) -> Stream:
+        """The block's output from `start` on, given its input from there on."""
+        normalised = self.ln1(x)
+        q, k, v = (self.heads(linear, normalised) for linear in (self.q, self.k, self.v))
+        if earlier:
+            k, v = (
+                torch.cat([old[:, :start], new], 1)
+                for old, new in zip(earlier, (k, v), strict=True)
+            )
+        return self.after_mlp(self.write(self.attend(q, k, v).flatten(2), x))
+
+    def finish(self, x: Stream, at: Int[Tensor, "game 1"]) -> Float[Tensor, "game 1 d"]:
+        """The block's output at one place in each game."""
+        normalised = self.ln1(x)
+        q = self.heads(self.q, _at(normalised, at))
+        if self.design.angles or self.n_shared < self.n_heads:
+            z = self.attend(q, self.heads(self.k, normalised), self.heads(self.v, normalised), at)
         else:
-            q, k, v = self.qkv(x, skip)
-            if start:
-                k = torch.cat([before["k"][:, :start], k], 1)
-                v = torch.cat([before["v"][:, :start], v], 1)
-            z = self.attend(q, k, v)
-        return self.think(self.write(z).add_(x[:, skip:]))["resid_post"]
-
-    def _attend_last(self, x: Stream) -> Heads:
-        """One query needs no keys or values: it is carried back to the stream, and mixes that."""
-        x = self.ln1(x)
-        q = F.linear(x[:, -1], self.w_q, self.b_q).unflatten(-1, (self.n_heads, -1))
-        w_k, w_v = self.w_kv.unflatten(0, (2, self.n_heads, -1))
-        pattern = (torch.einsum("bhc,hcd->bhd", q * self.scale, w_k) @ x.mT).softmax(-1)
-        b_v = self.b_kv.unflatten(0, (2, self.n_heads, -1))[1]
-        return (torch.einsum("bhd,hcd->bhc", pattern @ x, w_v) + b_v)[:, None]
+            # One query needs no keys or values: it is carried back to the stream, and mixes that.
+            w_k, w_v = (p.weight.unflatten(1, (self.n_heads, -1)) for p in (self.k, self.v))
+            scores = torch.einsum("bhc,dhc->bhd", q[:, 0] * self.scale, w_k) @ normalised.mT
+            seen = _seen(at, x.shape[1], x.device)[:, 0]
+            mixed = scores.masked_fill(~seen, -torch.inf).softmax(-1) @ normalised
+            z = torch.einsum("bhd,dhc->bhc", mixed, w_v).flatten(1)[:, None]
+            z = z if self.v.bias is None else z + self.v.bias
+        return self.after_mlp(self.write(z.flatten(2), _at(x, at)))
 
 
-def _future(q: Heads, k: Heads) -> Float[Tensor, "pos key"]:
-    return q.new_full((q.shape[1], k.shape[1]), -torch.inf).triu(k.shape[1] - q.shape[1] + 1)
+def _seen(places: slice | Tensor, n_pos: int, device: torch.device) -> Tensor:
+    """Which keys each query attends to, as `[1, query, key]` or `[game, 1, 1, key]`."""
+    keys = torch.arange(n_pos, device=device)
+    return (keys <= keys[places][..., None]).unsqueeze(-3)
+
+
+def _at(x: Stream, at: Int[Tensor, "game 1"]) -> Float[Tensor, "game 1 d"]:
+    return x.take_along_dim(at[..., None], 1)
 
 
 class FastForward:
-    def __init__(self, design: _Design) -> None:
-        self._design = design
-        self._blocks = [_Block(design, layer) for layer in range(design.n_layers)]
+    def __init__(self, design: Design) -> None:
+        self._design = design._replace(angles=design.angles and cache(design.angles))
+        self._blocks = [_Block(self._design, i) for i in range(len(design.attention_scales))]
+        self._unembed = _Linear(design.weights["unembed.W_U"], design.weights.get("unembed.b_U"))
 
-    def read(
-        self, tokens: Int[Tensor, "game pos"], kind: str, layers: list[int]
-    ) -> Float[Tensor, "layer game pos *d"]:
+    @tool
+    def read(self, tokens: Int[Tensor, "game pos"], kind: str, layers: list[int]) -> list[Tensor]:
         states = islice(self.states(tokens, pattern=kind == "pattern"), max(layers) + 1)
-        acts = [state[kind] for state in states]
-        return torch.stack([acts[layer] for layer in layers])
+        acts = {layer: state[kind] for layer, state in enumerate(states) if layer in layers}
+        return [acts[layer] for layer in layers]
 
     def states(self, tokens: Int[Tensor, "game pos"], *, pattern: bool = False) -> Iterator[State]:
         weights = self._design.weights
-        x = weights["embed.W_E"][tokens] + weights["pos_embed.W_pos"][: tokens.shape[1]]
+        x = weights["embed.W_E"][tokens.to(weights["embed.W_E"].device)]
+        if "pos_embed.W_pos" in weights:
+            x = x + weights["pos_embed.W_pos"][: tokens.shape[1]]
         for block in self._blocks:
-            q, k, v = block.qkv(x)
-            z = block.attend(q, k, v)
-            state = {"resid_pre": x, "q": q, "k": k, "v": v, "z": z, "attn_out": block.write(z)}
+            normalised = block.ln1(x)
+            q, k, v = (block.heads(linear, normalised) for linear in (block.q, block.k, block.v))
+            state = {"resid_pre": x, "q": q, "k": k, "v": v, "z": block.attend(q, k, v)}
+            state["attn_out"] = block.write(state["z"].flatten(2))
             state["resid_mid"] = x + state["attn_out"]
             if pattern:
                 state["pattern"] = block.pattern(q, k)
             state |= block.think(state["resid_mid"])
+            state["mlp_out"] = block.out(state["mlp_post"])
+            x = state["resid_post"] = state["resid_mid"] + state["mlp_out"]
             yield state
-            x = state["resid_post"]
 
-    def logits(self, x: Stream) -> Float[Tensor, "game pos vocab"]:
-        weights, x = self._design.weights, self._design.normalise("ln_final", x)
-        return F.linear(x, weights["unembed.W_U"].T, weights["unembed.b_U"])
+    def logits(
+        self, x: Stream, at: Int[Tensor, "game 1"] | None = None
+    ) -> Float[Tensor, "game pos vocab"]:
+        return self._unembed(self._design.normalise("ln_final", x if at is None else _at(x, at)))
 
     def resume(
-        self, states: Sequence[State], layer: int, kind: str, new: Tensor, first_read: int
-    ) -> Float[Tensor, "game last_positions vocab"]:
-        """The logits of the run `states` with `new` at one site, from where they can differ.
+        self,
+        state: State,
+        layer: int,
+        kind: str,
+        new: Tensor,
+        at: Int[Tensor, "game 1"] | None,
+        earlier: Earlier | None,
+    ) -> Float[Tensor, "game pos vocab"] | None:
+        """The logits of a run with `new` at one site: everywhere, or `at` one place in each game.
 
-        Earlier layers and positions are reused, and logits before `first_read` are left out.
+        Earlier layers are not run again, nor are earlier positions if `earlier` is given. It is
+        None if nothing has changed.
         """
-        state, block = states[layer], self._blocks[layer]
         changed = (new != state[kind]).flatten(2).any(2).any(0).tolist()
         if True not in changed:
-            return self.logits(state["resid_post"][:, :0])
-        start = changed.index(True)
-        skip = max(first_read - start, 0)
+            return None
+        block, last = self._blocks[layer], len(self._blocks) - 1
+        entry, x = _stream(block, state, kind, new)
+        first = layer + (entry != "resid_pre")
+        if first > last:
+            x = x if at is None else _at(x, at)
+            return self.logits(block.after_mlp(x) if entry == "resid_mid" else x)
+        start = changed.index(True) if earlier else 0
+        x = block.after_mlp(x[:, start:]) if entry == "resid_mid" else x[:, start:]
+        for later in range(first, last + (at is None)):
+            before = earlier.keys_and_values[later] if earlier and start else None
+            x = self._blocks[later].advance(x, before, start)
+        if earlier and start:
+            x = torch.cat(
+                [(earlier.last_output if at is None else earlier.last_input)[:, :start], x], 1
+            )
+        return self.logits(x if at is None else self._blocks[last].finish(x, at))
 
-        entry, x = self._stream(block, state, kind, new)
-        first, last = layer + (entry != "resid_pre"), len(self._blocks) - 1
-        x = x[:, start + skip * (first > last) :]
-        if entry == "resid_mid":
-            x = block.think(x)["resid_post"]
-        for later in range(first, last + 1):
-            x = self._blocks[later].advance(x, states[later], start, skip if later == last else 0)
-        return self.logits(x)
 
-    def _stream(self, block: _Block, state: State, kind: str, new: Tensor) -> tuple[str, Stream]:
-        """Where a change at any site first reaches the residual stream, and the stream there."""
-        if kind in sites.STREAM:
-            return kind, new
-        if kind in ("q", "k", "v"):
-            kind, new = "z", block.attend(*(new if p == kind else state[p] for p in "qkv"))
-        elif kind == "pattern":
-            kind, new = "z", torch.einsum("bqhk,bkhc->bqhc", new, state["v"])
-        elif kind == "mlp_pre":
-            kind, new = "mlp_post", block.activation(new)
-        change = (new - state[kind]).flatten(2)
-        if kind in ("z", "mlp_post"):
-            used = change.flatten(0, 1).abs().amax(0) != 0  # one head's columns, as a rule
-            change = change[..., used] @ (block.w_o if kind == "z" else block.w_out)[used]
-        entry = "resid_mid" if kind in ("z", "attn_out") else "resid_post"
+def _stream(block: _Block, state: State, kind: str, new: Tensor) -> tuple[str, Stream]:
+    """Where a change at any site first reaches the residual stream, and the stream there."""
+    if kind in sites.STREAM:
+        return kind, new
+    if kind in ("q", "k", "v"):
+        kind, new = "z", block.attend(*(new if p == kind else state[p] for p in "qkv"))
+    elif kind == "pattern":
+        kind, new = "z", torch.einsum("bqhk,bkhc->bqhc", new, block.for_each_head(state["v"]))
+    elif kind in ("mlp_pre", "mlp_pre_linear"):
+        kind, new = "mlp_post", block.neurons(state | {kind: new})
+    entry = "resid_mid" if kind in ("z", "attn_out") else "resid_post"
+    change = (new - state[kind]).flatten(2)
+    if kind in ("attn_out", "mlp_out"):
         return entry, state[entry] + change
+    used = (change.flatten(0, 1).abs().amax(0) != 0).nonzero()[:, 0].tolist() or [0]
+    columns = slice(used[0], used[-1] + 1)  # one head's, as a rule
+    weight = (block.write if kind == "z" else block.out).weight
+    return entry, _Linear(weight[columns])(change[..., columns], state[entry])

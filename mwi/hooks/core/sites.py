@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from mwi import inputs, store
-from mwi.models.lens import is_a
+from mwi.models.lens import is_a, uncompiled
 
 KINDS = {
     "resid_pre": "blocks.{layer}.hook_resid_pre",
@@ -25,6 +25,7 @@ KINDS = {
     "attn_out": "blocks.{layer}.hook_attn_out",
     "resid_mid": "blocks.{layer}.hook_resid_mid",
     "mlp_pre": "blocks.{layer}.mlp.hook_pre",
+    "mlp_pre_linear": "blocks.{layer}.mlp.hook_pre_linear",
     "mlp_post": "blocks.{layer}.mlp.hook_post",
     "mlp_out": "blocks.{layer}.hook_mlp_out",
     "resid_post": "blocks.{layer}.hook_resid_post",
@@ -143,7 +144,7 @@ def chosen_layers(points: list[Point], layers: Iterable[int] | None) -> list[int
 
 
 def fingerprint(model: Hookable) -> str:
-    own = store.fingerprint(dict(model.named_parameters()))
+    own = store.fingerprint(dict(uncompiled(model).named_parameters()))
     return getattr(model, "same_weights", {}).get(own, own)
 
 
@@ -159,7 +160,7 @@ def hook_names(model: Hookable) -> set[str]:
         raise TypeError("a HookedRootModule must call self.setup() at the end of its __init__")
     if not hasattr(model, "hook_dict"):
         raise TypeError(
-            f"a {type(model).__name__} has no hook points; name some: mwi.wrap(model, sites=...)"
+            f"a {type(model).__name__} has no hook points; give it some with mwi.wrap(model)"
         )
     return set(model.hook_dict)
 

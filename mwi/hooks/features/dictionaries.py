@@ -23,6 +23,7 @@ from mwi.hooks.features.detectors import THRESHOLDS, Detectors, Encoder
 from mwi.hooks.probes.labels import Label, Labelled, Schema
 from mwi.hooks.probes.ridge import RidgeFitter
 from mwi.results import Panel, Result
+from mwi.undo import tool
 
 _MAX_COUNTS = 2**26
 
@@ -67,7 +68,7 @@ class DictionaryScore(Result):
         return results.bars("figure", "Each as a share.", shares, x="metric", by="arm", y="share")
 
 
-@torch.no_grad()
+@tool
 def score_dictionary(
     model: Hookable,
     games: inputs.Games,
@@ -122,7 +123,7 @@ def score_dictionary(
 
     def known(task: str) -> Iterator[tuple[Tensor, Tensor]]:
         for batch in fitted.batches(model, points, task):
-            acts, truth = batch.known(schema)
+            acts, truth = batch.cpu().known(schema)
             if len(truth):
                 yield acts[0], truth
 
@@ -134,7 +135,7 @@ def score_dictionary(
         arm.choose()
     for batch in held_out.batches(model, points, "scoring"):
         for arm in arms.values():
-            arm.score(batch)
+            arm.score(batch.cpu())
     tables = {name: arm.table(min_f1) for name, arm in arms.items()}
     return DictionaryScore(stats.stack(tables, "arm"), arms["dictionary"].variables())
 

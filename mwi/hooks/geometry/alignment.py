@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -17,12 +18,13 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mwi import inputs, results, stats
-from mwi.hooks.core import capture, edits, sites
-from mwi.hooks.core.edits import Positions
+from mwi.hooks.core import capture, edits, prompts, sites
+from mwi.hooks.core.positions import Positions
 from mwi.hooks.core.sites import Hookable
 from mwi.hooks.geometry.similarity import Rows, cka_from_moments, paired_rows
 from mwi.hooks.probes.ridge import require_room
 from mwi.results import Panel, Result
+from mwi.undo import tool
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -134,6 +136,7 @@ def procrustes(
     return _fit(pairs(parts[0]), pairs(parts[1]), shared or n_axes == 2, dtype)
 
 
+@tool
 def align(
     model: Hookable,
     games: inputs.Games,
@@ -170,10 +173,11 @@ def align(
 
     Guide: [alignment](alignment.md).
     """
-    tokens, mask = inputs.tokens_and_mask(model, games)
-    others, known = inputs.tokens_and_mask(
+    text = prompts.fitted(model, games)._right_padded()
+    others = prompts.fitted(
         other_model, games if other_games is None else other_games
-    )
+    )._right_padded()
+    mask, known = text.mask, others.mask
     points, other_points = sites.resolve(model, site), sites.resolve(other_model, site)
     if len(points) != len(other_points):
         raise ValueError(
@@ -184,16 +188,19 @@ def align(
         raise ValueError(f"games of shapes {[*mask.shape]} and {[*known.shape]} do not pair up")
 
     def pairs(rows: np.ndarray) -> Iterator[Pair]:
-        ours = capture.stream(model, tokens[rows], points, "aligning")
-        theirs = capture.stream(other_model, others[rows], other_points, "aligning")
+        size = min(inputs.games_per_batch(each, mask.shape[1]) for each in (model, other_model))
+        ours = _in_batches_of(size, capture.stream(model, text, points, "aligning", rows, size))
+        theirs = _in_batches_of(
+            size, capture.stream(other_model, others, other_points, "aligning", rows, size)
+        )
         for (chunk, a), (_, b) in zip(ours, theirs, strict=True):
-            both = torch.from_numpy(mask[rows[chunk]] & known[rows[chunk]])
+            b, both = b.to(a), (mask[rows[chunk]] & known[rows[chunk]]).to(a.device)
             for acts in (a, b):
                 acts[:, ~both] = 0
                 capture.require_finite(acts, site, rows[chunk].min())
             yield a.flatten(3), b.flatten(3), both
 
-    fitted, held_out = inputs.split(len(tokens), holdout, seed)
+    fitted, held_out = inputs.split(len(text), holdout, seed)
     return _fit(pairs(fitted), pairs(held_out), shared, torch.float32)
 
 
@@ -242,6 +249,13 @@ def rotate(
         yield
 
 
+def _in_batches_of(size: int, stream: Iterable[tuple[slice, Acts]]) -> Iterator[tuple[slice, Acts]]:
+    """A model that takes no padding gets smaller batches, which are joined again here."""
+    for index, parts in groupby(stream, lambda part: part[0].start // size):
+        acts = torch.cat([acts for _, acts in parts], 1)
+        yield slice(index * size, (index + 1) * size), acts
+
+
 def _fit(
     fitted: Iterable[Pair], held_out: Iterable[Pair], shared: bool, dtype: torch.dtype
 ) -> Alignment:
@@ -279,7 +293,7 @@ def _fit(
         )
         add(a, b, mask)
 
-    rotation = _solve(sums["ab"], shared).to(dtype)
+    rotation = _solve(sums["ab"], shared).to("cpu", dtype)
     cka = cka_from_moments(*(sums[name] for name in ("n", "a", "b", "aa", "bb", "ab")))
     return Alignment(
         rotation[0] if shared else rotation, cka.tolist(), tally if tally.games else None

@@ -50,7 +50,10 @@ class DescentFitter:
             require_room(n_layers, d, targets.shape[1])
             size = _WINDOW_NUMBERS // (n_layers * d + targets.shape[1])
             size = min(max(size, _FEWEST_ROWS), _MOST_ROWS)
-            self._x, self._y = torch.empty(n_layers, size, d), torch.empty(size, targets.shape[1])
+            self._x, self._y = (
+                acts.new_empty(n_layers, size, d),
+                acts.new_empty(size, targets.shape[1]),
+            )
         acts, targets = acts[:, -len(self._y) :], targets[-len(self._y) :]
         rows = (self._n_seen + torch.arange(len(targets))) % len(self._y)
         self._x[:, rows] = (acts - self._centre) @ self._whiten if self._weights else acts
@@ -84,7 +87,7 @@ class DescentFitter:
         """Whiten by the first window: a stream's variance spans orders of magnitude."""
         x, y = self._x[:, : self._n_seen], self._y[: self._n_seen]
         n_layers, n, d = x.shape
-        self._centre, self._whiten = x.mean(1, keepdim=True), torch.empty(n_layers, d, d)
+        self._centre, self._whiten = x.mean(1, keepdim=True), x.new_empty(n_layers, d, d)
         for layer in range(n_layers):
             centred = (x[layer] - self._centre[layer]).double()
             spread = centred.square().mean(0).sqrt()
@@ -94,14 +97,14 @@ class DescentFitter:
             x[layer] = centred.float() @ self._whiten[layer]
 
         self._mean, self._spread = y.mean(0), y.std(0, correction=0).clamp(min=1e-6)
-        bias = torch.zeros(n_layers, 1, y.shape[1])
+        bias = x.new_zeros(n_layers, 1, y.shape[1])
         if self._schema.kind != "numbers":
             bias += (self._mean + 1 / n).log().reshape(-1, self._schema.shape[-1]).T.flatten()
-        self._weights = [torch.zeros(n_layers, self._hidden or d, y.shape[1]), bias]
+        self._weights = [x.new_zeros(n_layers, self._hidden or d, y.shape[1]), bias]
         if self._hidden:
             first = torch.randn(n_layers, d, self._hidden, generator=self._rng) / d**0.5
             # Most units start switched on, so what is linear is learnt first.
-            self._weights[:0] = first, torch.ones(n_layers, 1, self._hidden)
+            self._weights[:0] = first.to(x), x.new_ones(n_layers, 1, self._hidden)
         groups: list[dict[str, Any]] = [
             {
                 "params": [w.requires_grad_() for w in self._weights[::2]],

@@ -18,6 +18,7 @@ from mwi.hooks.probes.probe_score import ProbeScore
 from mwi.hooks.probes.regression_score import RegressionScore
 from mwi.hooks.probes.training import Options, fit
 from mwi.results import Panel, Result
+from mwi.undo import tool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,6 +72,7 @@ class ProbeEvaluation(Result):
         return self.df.pivot_table("value", "layer", "arm", sort=False)
 
 
+@tool
 def evaluate_probe(
     model: Hookable,
     games: inputs.Games,
@@ -88,7 +90,7 @@ def evaluate_probe(
 
     Args:
         model: Any model that mwi's tools take.
-        games: `Episodes` or tokens, which are split in two.
+        games: Games or prompts, in any form that `prompts` takes. They are split in two.
         label: A label's name, a `Target` for these games, or a function from `Episodes` to one.
         holdout: The share of the games to score on.
         variant: In a mixture, label every game by this variant's rules, for as long as they fit.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -14,11 +14,12 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import capture
+from mwi.hooks.core import capture, prompts
+from mwi.hooks.core.prompts import Prompts
 from mwi.hooks.core.sites import Hookable, Point
 from mwi.worlds.base import Episodes, Target
 
-Label: TypeAlias = str | Target | Callable[[Episodes], Target]
+Label: TypeAlias = str | Target | Callable[[Any], Target]
 Rows: TypeAlias = Int[np.ndarray, " game"]
 
 
@@ -45,6 +46,9 @@ class Batch:
     values: Shaped[Tensor, "game pos *feature"]
     mask: Bool[Tensor, "game pos"]
 
+    def cpu(self) -> Batch:
+        return Batch(self.acts.cpu(), self.values.cpu(), self.mask.cpu())
+
     def known(self, schema: Schema) -> tuple[Float[Tensor, "layer n d"], Float[Tensor, "n target"]]:
         """The unmasked positions, with classes one-hot."""
         values = self.values[self.mask]
@@ -58,7 +62,8 @@ class Batch:
 class Labelled:
     """The positions that fit a model's context. A label is computed only for the batch at hand."""
 
-    tokens: Int[np.ndarray, "game pos"]
+    text: Prompts | None
+    """None where the activations are at hand."""
     mask: Bool[np.ndarray, "game pos"]
     schema: Schema
     target: Callable[[Rows], Target]
@@ -73,39 +78,43 @@ class Labelled:
     ) -> Labelled:
         if variant is not None and not isinstance(label, str):
             raise ValueError("variant= goes with a label's name, not with a Target or a function")
-        if not isinstance(label, Target):
-            games = inputs.as_episodes(model, games)
-        tokens, mask = inputs.tokens_and_mask(model, games)
-        if isinstance(label, Target):
-            if label.mask[:, : inputs.size(model, "n_ctx")].shape != mask.shape:
-                raise ValueError(f"the target covers {label.mask.shape} but the games {mask.shape}")
-            return cls.of_target(tokens, mask, label)
-        if not isinstance(games, Episodes) or not (isinstance(label, str) or callable(label)):
+        if not (isinstance(label, Target | str) or callable(label)):
             raise TypeError(
                 f"a label is a name, a Target or a function, not {type(label).__name__}"
             )
-        return cls._whole(tokens, mask, partial(_compute, games, label, variant))
+        if isinstance(label, str) or (callable(label) and inputs.world_of(model)):
+            games = inputs.as_episodes(model, games)
+        text = prompts.fitted(model, games)
+        mask = text.mask.numpy()
+        if isinstance(label, Target):
+            if label.mask[:, : mask.shape[1]].shape != mask.shape or (
+                label.mask.shape != mask.shape and mask.shape[1] != inputs.size(model, "n_ctx")
+            ):
+                raise ValueError(f"the target covers {label.mask.shape} but the games {mask.shape}")
+            return cls.of_target(text, mask, label)
+        games = games if isinstance(games, Episodes) else text
+        return cls._whole(text, mask, partial(_compute, games, label, variant))
 
     @classmethod
     def of_target(
-        cls, tokens: Int[np.ndarray, "game pos"], mask: Bool[np.ndarray, "game pos"], label: Target
+        cls, text: Prompts | None, mask: Bool[np.ndarray, "game pos"], label: Target
     ) -> Labelled:
         target = partial(_select, _named(label))
         for start in range(0, len(mask), 1000):
             rows = np.arange(start, min(start + 1000, len(mask)))
             _checked(target(rows), mask[rows], rows)
-        return cls._whole(tokens, mask, target)
+        return cls._whole(text, mask, target)
 
     @classmethod
     def _whole(
         cls,
-        tokens: Int[np.ndarray, "game pos"],
+        text: Prompts | None,
         mask: Bool[np.ndarray, "game pos"],
         target: Callable[[Rows], Target],
     ) -> Labelled:
-        rows = np.arange(len(tokens))
+        rows = np.arange(len(mask))
         schema = Schema.of(_checked(target(rows[:1]), mask[:1], rows))
-        return cls(tokens, mask, schema, target, rows, rows)
+        return cls(text, mask, schema, target, rows, rows)
 
     def only(self, chosen: Rows) -> Labelled:
         return replace(self, rows=self.rows[chosen], label_rows=self.label_rows[chosen])
@@ -118,7 +127,8 @@ class Labelled:
     def batches(
         self, model: Hookable, points: list[Point], task: str, batch_size: int | None = None
     ) -> Iterator[Batch]:
-        stream = capture.stream(model, self.tokens[self.rows], points, task, batch_size)
+        assert self.text is not None
+        stream = capture.stream(model, self.text, points, task, self.rows, batch_size)
         return self.beside(stream, points[0].kind or points[0].name)
 
     def beside(
@@ -130,14 +140,28 @@ class Labelled:
             target = _checked(self.target(rows), self.mask[rows], rows)
             if Schema.of(target) != self.schema:
                 raise ValueError(f"the label changes its shape or its names at game {rows[0]}")
-            known = torch.from_numpy(target.mask & self.mask[self.rows[chosen]])
-            kind = np.int64 if target.kind == "classes" else np.float64
-            values = np.zeros(target.values.shape, dtype=kind)
-            values[known.numpy()] = target.values[known.numpy()]
+            if not np.array_equal(rows, own := self.rows[chosen]):
+                target = _moved(target, self.mask[rows], self.mask[own])
+            known = torch.from_numpy(target.mask & self.mask[own]).to(acts.device)
+            # Small integers cross to the device as they are, and are widened there.
+            values = torch.from_numpy(np.require(target.values, requirements="CW")).to(acts.device)
+            blank = ~known.reshape(*known.shape, *[1] * (values.ndim - 2))
+            values = values.masked_fill(blank, 0)
+            values = values.long() if target.kind == "classes" else values.double()
             acts = acts.flatten(3)
-            acts[:, ~known] = 0
-            capture.require_finite(acts, site, self.rows[chosen].min())
-            yield Batch(acts, torch.from_numpy(values), known)
+            if not known.all():
+                acts[:, ~known] = 0
+            capture.require_finite(acts, site, own.min())
+            yield Batch(acts, values, known)
+
+
+def _moved(
+    target: Target, source: Bool[np.ndarray, "game pos"], to: Bool[np.ndarray, "game pos"]
+) -> Target:
+    """Another game's labels, token for token, whichever side each game is padded on."""
+    columns = np.argsort(~source, axis=1, kind="stable")
+    index = np.arange(len(to))[:, None], np.take_along_axis(columns, (to.cumsum(1) - 1).clip(0), 1)
+    return replace(target, values=target.values[index], mask=target.mask[index])
 
 
 def _select(target: Target, rows: Rows) -> Target:
@@ -145,7 +169,7 @@ def _select(target: Target, rows: Rows) -> Target:
 
 
 def _compute(
-    games: Episodes, label: str | Callable[[Episodes], Target], variant: str | None, rows: Rows
+    games: Any, label: str | Callable[[Any], Target], variant: str | None, rows: Rows
 ) -> Target:
     if isinstance(label, str):
         return games[rows].target(label, **({} if variant is None else {"variant": variant}))

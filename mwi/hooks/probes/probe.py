@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -17,13 +16,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import capture, edits, sites
+from mwi.hooks.core import capture, edits, prompts, sites
 from mwi.hooks.core.sites import Hookable, Point
 from mwi.hooks.probes import probe_files
 from mwi.hooks.probes.labels import Label, Labelled, Schema
 from mwi.hooks.probes.probe_score import ProbeScore
 from mwi.hooks.probes.regression_score import RegressionScore
-from mwi.worlds.base import Episodes
+from mwi.undo import tool
+from mwi.worlds.base import as_array
 
 Choice: TypeAlias = str | int | Sequence[str] | Sequence[int] | np.ndarray | Tensor
 
@@ -135,7 +135,7 @@ class Probe:
 
         Args:
             model: The model that the probe was fitted on. Any other gets a warning.
-            games: `Episodes` or tokens.
+            games: Games or prompts, in any form that `prompts` takes.
 
         Returns:
             An array `[layer, game, pos, *feature]`. Padding, and what does not fit the context,
@@ -152,7 +152,7 @@ class Probe:
 
         Args:
             model: The model that the probe was fitted on.
-            games: `Episodes` or tokens.
+            games: Games or prompts, in any form that `prompts` takes.
 
         Returns:
             An array `[layer, game, pos, *feature, class]`, with NaN at padding.
@@ -166,7 +166,7 @@ class Probe:
 
         Args:
             model: The model that the probe was fitted on.
-            games: `Episodes` or tokens that it was not fitted on.
+            games: Games or prompts that it was not fitted on.
             label: A name, a `Target` or a function. The default is the label that the probe was
                 fitted to, if that was given by name.
 
@@ -180,18 +180,23 @@ class Probe:
         return self._score(model, points, Labelled.of(model, games, label, variant))
 
     def direction(
-        self, layer: int, *, feature: str | int | None = None, to: str | int | None = None
-    ) -> Float[Tensor, " d"]:
+        self, layer: int, *, feature: Choice | None = None, to: Choice | None = None
+    ) -> Float[Tensor, "*n d"]:
         """Return the unit vector along which the probe reads one class, or one number.
 
         Args:
             layer: The probe's layer.
             feature: The feature's name or index, such as the square `"d3"`, if there are several.
             to: The class whose score the vector raises above the others, such as `"mine"`.
+
+        Returns:
+            A vector `[d]`; or `[n, d]`, with one for each, if `feature` or `to` is a list.
         """
         rows = self._rows()[sites.index(layer, len(self.weight), "layer")]
         features, classes = self._choose(feature, to)
-        return torch.nn.functional.normalize(rows[features[0], classes[0]], dim=0).float()
+        found = torch.nn.functional.normalize(rows[features, classes], dim=1).float()
+        listed = any(np.ndim(as_array(choice)) for choice in (feature, to))
+        return found if listed else found[0]
 
     def rotated(self, rotation: Tensor | ArrayLike) -> Probe:
         """Return the probe that reads `acts @ rotation` as this one reads `acts`.
@@ -294,22 +299,22 @@ class Probe:
         chances = scores.clamp(min=_LEAST_CHANCE / scores.shape[-1])
         return chances / chances.sum(-1, keepdim=True)
 
+    @tool
     def _fill(self, model: Hookable, games: inputs.Games, *, classes: bool) -> np.ndarray:
         points = self._check(model, expect_same=True)
-        tokens, mask = inputs.tokens_and_mask(model, games)
-        given = games.tokens if isinstance(games, Episodes) else games
-        n_pos = np.shape(given)[-1] if inputs.size(model, "n_ctx") else mask.shape[1]
-        shape = (len(self.weight), len(tokens), n_pos, *self.mean.shape[: -1 if classes else None])
+        text = prompts.fitted(model, games)
+        mask, n_pos = text.mask.numpy(), text.mask.shape[1] + text._n_cut
+        shape = (len(self.weight), len(text), n_pos, *self.mean.shape[: -1 if classes else None])
         blank, kind = (-1, np.min_scalar_type(-len(self.names))) if classes else (np.nan, "f4")
         guesses = np.full(shape, blank, dtype=kind)
         fitting = guesses[:, :, : mask.shape[1]]
-        for rows, acts in capture.stream(model, tokens, points, "probing"):
-            acts[:, torch.from_numpy(~mask[rows])] = 0
+        for rows, acts in capture.stream(model, text, points, "probing"):
             capture.require_finite(acts, self.site, rows.start)
-            fitting[:, rows] = self._read(acts.flatten(3), classes=classes).numpy()
+            fitting[:, rows] = self._read(acts.flatten(3), classes=classes).cpu().numpy()
         fitting[:, ~mask] = blank
         return guesses
 
+    @tool
     def _score(
         self, model: Hookable, points: list[Point], data: Labelled
     ) -> ProbeScore | RegressionScore:
@@ -328,9 +333,7 @@ class Probe:
         if expect_same and self.fingerprint and sites.fingerprint(model) != self.fingerprint:
             state = sites.processing(model)
             hint = "" if self.processing in (None, state) else f": those were {self.processing}"
-            warnings.warn(
-                f"this probe was fitted on a model with other weights{hint}", stacklevel=3
-            )
+            inputs.warn(f"this probe was fitted on a model with other weights{hint}")
         return points
 
     def _require_shape(self, n_layers: int, width: int) -> None:

@@ -51,7 +51,7 @@ class ProbeScore(Result):
                 move_totals=batch.mask * truth.shape[2],
                 all_correct=right.all(3).sum(2).T,
                 positions=batch.mask.sum(1),
-                majority=((truth == mean.argmax(-1)) & known).sum((1, 2)),
+                majority=((truth == mean.argmax(-1).to(truth)) & known).sum((1, 2)),
             )
         if not tally["positions"].any():
             raise ValueError("nothing to score: the label is masked at every position")

@@ -42,6 +42,7 @@ class RegressionScore(Result):
         self._has_kl, self._tally = schema.kind == "distributions", stats.Tally()
         for guesses, batch in guessed:
             truth, known = batch.values.reshape(*batch.mask.shape, -1), batch.mask[..., None]
+            mean = mean.to(truth.device)
             # The mean of the fitted games goes last, as one more layer.
             arms = [*guesses.reshape(-1, *truth.shape), mean.flatten().expand_as(truth)]
             centred = (truth - mean.flatten()) * known

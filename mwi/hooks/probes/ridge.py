@@ -19,11 +19,13 @@ def require_room(n_layers: int, d: int, n_targets: int) -> None:
 
 
 class RidgeFitter:
-    def __init__(self, n_layers: int, d: int, n_targets: int) -> None:
+    def __init__(
+        self, n_layers: int, d: int, n_targets: int, device: torch.device | None = None
+    ) -> None:
         require_room(n_layers, d, n_targets)
         # float64: residual streams have large means, and the solve subtracts them back out.
-        self._xx = torch.zeros(n_layers, d + 1, d + 1, dtype=torch.float64)
-        self._xy = torch.zeros(n_layers, d + 1, n_targets, dtype=torch.float64)
+        self._xx = torch.zeros(n_layers, d + 1, d + 1, dtype=torch.float64, device=device)
+        self._xy = torch.zeros(n_layers, d + 1, n_targets, dtype=torch.float64, device=device)
 
     def update(self, acts: Float[Tensor, "layer n d"], targets: Num[Tensor, "n target"]) -> None:
         y, half = targets.double(), acts.shape[2] // 2

@@ -14,17 +14,20 @@ from torch import Tensor
 
 from mwi import inputs
 from mwi.choices import require_one_of
-from mwi.hooks.core import edits, sites
+from mwi.hooks.core import capture, edits, sites
 from mwi.hooks.core.sites import Hookable
 from mwi.hooks.probes.descent import DescentFitter
 from mwi.hooks.probes.labels import Batch, Label, Labelled
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.probes.ridge import RidgeFitter
-from mwi.worlds.base import Target
+from mwi.undo import tool
+from mwi.worlds.base import Target, as_array
 
 KINDS = ("linear", "logistic", "mlp")
+_ROWS_AT_ONCE = 2000
 
 
+@tool
 def train_probe(
     model: Hookable,
     games: inputs.Games,
@@ -46,9 +49,9 @@ def train_probe(
 
     Args:
         model: Any model that mwi's tools take.
-        games: The `Episodes` or tokens to fit on.
+        games: The games or prompts to fit on, in any form that `prompts` takes.
         label: What to read: the name of one of the world's labels, such as `"board"`; a `Target`
-            for these games; or a function from `Episodes` to a `Target`.
+            for these games; or a function from a batch of games to a `Target`.
         site: The place in each layer to read from, or one hook's full name.
         kind: `"linear"` is ridge regression, solved exactly. `"logistic"`, for classes and
             distributions, and `"mlp"`, with one hidden layer, are fitted by gradient descent.
@@ -75,6 +78,7 @@ def train_probe(
     return replace(probe, label=label if isinstance(label, str) else None, variant=variant)
 
 
+@tool
 def fit_probe(
     acts: Tensor | ArrayLike,
     labels: Target | Tensor | ArrayLike,
@@ -118,11 +122,13 @@ def fit_probe(
     every = np.ones(given.shape[1:3], dtype=bool)
 
     def batches(data: Labelled) -> Iterator[Batch]:
-        chunks = inputs.row_batches(len(every), every.shape[1], "fitting probes", None)
-        stream = ((rows, given[:, data.rows[rows]].to("cpu", torch.float32)) for rows in chunks)
+        chunks = inputs.row_batches(
+            len(every), max(_ROWS_AT_ONCE // every.shape[1], 1), "fitting probes"
+        )
+        stream = ((rows, capture.for_summing(given[:, data.rows[rows]])) for rows in chunks)
         return data.beside(stream, site)
 
-    return _fit(batches, Labelled.of_target(every, every, target), options)
+    return _fit(batches, Labelled.of_target(None, every, target), options)
 
 
 def _paired(acts: Tensor, labels: Target | Tensor | ArrayLike) -> tuple[Tensor, Target]:
@@ -132,7 +138,7 @@ def _paired(acts: Tensor, labels: Target | Tensor | ArrayLike) -> tuple[Tensor, 
         acts, (n, n_pos) = acts[None] if acts.ndim == 3 else acts, labels.mask.shape
         fits, wanted = acts.ndim > 3 and acts.shape[2] <= n_pos, f"{n}, {n_pos}"
     else:
-        values = np.atleast_1d(edits.as_tensor(labels).detach().cpu().numpy())
+        values = np.atleast_1d(as_array(labels))
         n, kind = len(values), "numbers" if values.dtype.kind == "f" else "classes"
         labels = Target(values[:, None], np.ones((n, 1)), kind)  # type: ignore[arg-type]
         fits, wanted = acts.ndim in (2, 3), str(n)
@@ -172,7 +178,6 @@ def fit(model: Hookable, data: Labelled, options: Options) -> Probe:
     return replace(probe, fingerprint=sites.fingerprint(model), processing=sites.processing(model))
 
 
-@torch.no_grad()
 def _fit(batches: Callable[[Labelled], Iterator[Batch]], data: Labelled, options: Options) -> Probe:
     schema = data.schema
     if (options.kind, schema.kind) == ("logistic", "numbers"):
@@ -197,7 +202,7 @@ def _fit(batches: Callable[[Labelled], Iterator[Batch]], data: Labelled, options
         if descent:
             descent.update(acts, targets, n_games / len(data.rows))
         else:
-            ridge = ridge or RidgeFitter(len(acts), acts.shape[2], targets.shape[1])
+            ridge = ridge or RidgeFitter(len(acts), acts.shape[2], targets.shape[1], acts.device)
             ridge.update(acts, targets)
     if not n_rows:
         raise ValueError("nothing to fit: the label is masked at every position")
@@ -207,7 +212,7 @@ def _fit(batches: Callable[[Labelled], Iterator[Batch]], data: Labelled, options
         found["weight"], found["bias"] = ridge.solve(options.l2)
     for name in ("weight", "bias"):
         found[name] = found[name].reshape((*found[name].shape[:-1], *schema.shape)).contiguous()
-    total = total.reshape(schema.shape)
+    found, total = {name: t.cpu() for name, t in found.items()}, total.cpu().reshape(schema.shape)
     return Probe(
         **found,
         mean=total / n_rows,

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs
 from mwi.choices import require_one_of
-from mwi.hooks.core import capture, edits, sites
+from mwi.hooks.core import capture, edits, positions, prompts, sites
 from mwi.hooks.core.adapters import output_matrix
-from mwi.hooks.core.edits import Positions
+from mwi.hooks.core.positions import Positions
 from mwi.hooks.core.sites import Hookable, Point, point_of
+from mwi.undo import tool
 
 MODES = ("add", "scale", "project_out", "replace")
 
@@ -42,12 +42,32 @@ def steer(
     site: str | None = None,
     mode: str = "add",
 ) -> Iterator[None]:
-    """Inside the block, add `strength * direction`, unnormalised, to the stream after `layer`.
+    """Inside a `with` block, push a model's activations along a direction.
 
-    With `head` it acts on that head's `z`: a `[d_head]` vector as it is, and a `[d_model]` vector
-    projected onto what the head can write. The other modes act on the component along `direction`:
-    `scale` multiplies it by `strength`, `project_out` removes that share of it, and `replace` sets
-    it to `strength * direction`. With no direction, `scale` multiplies the whole activation.
+    By default it adds `strength * direction` to the residual stream after `layer`. The direction is
+    not normalised. The edit applies to every forward pass in the block, also while generating.
+
+    Args:
+        model: Any model that mwi's tools take.
+        layer: The layer, counted from 0. A hook's full name as `site` needs none.
+        head: Steer this attention head's output, `z`. A direction of `d_head` numbers is used as it
+            is, and one of `d_model` numbers is projected onto what the head can write.
+        direction: A vector `[d]`, or one for each game, `[game, d]`.
+        strength: The factor on the direction.
+        pos: The [positions](hooks.md#positions) to steer. The default is all of them.
+        site: The place in the layer, if not the residual stream after it or the head's output.
+        mode: `"add"` is as above. The others act on the activation's component along the direction:
+            `"scale"` multiplies it by `strength`, `"project_out"` removes that share of it, and
+            `"replace"` sets it to `strength * direction`. With no direction, `"scale"` multiplies
+            the whole activation, so that a strength of 0 ablates.
+
+    Examples:
+        >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(3)
+        >>> with mwi.steer(model, layer=0, site="mlp_out", mode="scale", strength=0):
+        ...     mwi.evaluate(model, games).alpha < 0.9
+        True
+
+    Guide: [steering](steering.md).
     """
     require_one_of(mode, MODES, "mode")
     if not math.isfinite(strength):
@@ -65,9 +85,9 @@ def steer(
         if along is None:
             return strength * acts
         edits.require_width(along.vector.shape[-1], acts.shape[-1], "direction", point)
-        edits.require_one_each(len(along.vector), len(acts), "directions")
-        held = 0 if kept == 1 else (acts * along.reader.to(acts)).sum(-1, keepdim=True)
-        return acts + (added + (kept - 1) * held) * along.vector.to(acts)
+        vector, reader = (edits.own_rows(part, acts, "directions") for part in along)
+        held = 0 if kept == 1 else (acts * reader).sum(-1, keepdim=True)
+        return acts + (added + (kept - 1) * held) * vector
 
     with edits.changed(model, {point: change}, pos, head):
         yield
@@ -95,6 +115,7 @@ def direction_at(
     return Direction(vector, reader / (reader * vector).sum(-1, keepdim=True))
 
 
+@tool
 def mean_difference(
     model: Hookable,
     games: inputs.Games,
@@ -103,29 +124,44 @@ def mean_difference(
     site: str = "resid_post",
     pos: Positions = None,
 ) -> Float[Tensor, "layer *head d"]:
-    """The mean activation on `games` less that on `others`. A negative `pos` skips padding."""
-    points, sets = sites.resolve(model, site), []
-    for part in (games, others):
-        tokens, mask = inputs.tokens_and_mask(model, part)
-        chosen = edits.position_mask(pos, *mask.shape).expand(mask.shape).numpy()
-        if not isinstance(pos, slice | None) and (edits.as_tensor(pos) < 0).all():
-            columns = np.arange(mask.shape[1]) + (~mask).sum(1, keepdims=True)
-            chosen = np.take_along_axis(chosen, columns % mask.shape[1], 1)
-        sets.append((tokens, mask & chosen))
-    first, second = (mean_activation(model, *part, points) for part in sets)
+    """Compute the mean activation on one set of games less that on another: a steering vector.
+
+    Args:
+        model: Any model that mwi's tools take.
+        games: The games or prompts that the vector points towards, in any form that `prompts`
+            takes.
+        others: Those that it points away from.
+        site: The place in each layer, or one hook's full name.
+        pos: The [positions](hooks.md#positions) to average over in both sets, such as -1 for each
+            game's last. By default all but padding count.
+
+    Returns:
+        A tensor `[layer, d]` on the CPU, or `[layer, head, d_head]` at a site with heads.
+
+    Examples:
+        >>> model = mwi.load("classic-6x6")
+        >>> mwi.mean_difference(model, ["c2 b2", "c2"], ["c2 d2"], site="z", pos=-1).shape
+        torch.Size([8, 8, 32])
+
+    Guide: [steering](steering.md).
+    """
+    points = sites.resolve(model, site)
+    first, second = (mean_activation(model, part, pos, points) for part in (games, others))
+    if first.shape != second.shape:
+        raise ValueError(
+            f"{site} has shapes {[*first.shape]} and {[*second.shape]} in the two sets"
+        )
     return first - second
 
 
 def mean_activation(
-    model: Hookable,
-    tokens: Int[np.ndarray, "game pos"],
-    mask: Bool[np.ndarray, "game pos"],
-    points: list[Point],
+    model: Hookable, games: inputs.Games, pos: Positions, points: list[Point]
 ) -> Float[Tensor, "layer *head d"]:
-    if not mask.any():
+    text = prompts.fitted(model, games)
+    if not (chosen := positions.in_text(pos, text)).any():
         raise ValueError("nothing to average: every chosen position is padding")
     total = torch.zeros((), dtype=torch.float64)
-    for rows, acts in capture.stream(model, tokens, points, "averaging"):
-        total = total + acts[:, torch.from_numpy(mask[rows])].sum(1)
+    for rows, acts in capture.stream(model, text, points, "averaging"):
+        total = total + acts[:, chosen[rows]].sum(1)
         capture.require_finite(total, points[0].name, rows.start)
-    return (total / mask.sum()).float()
+    return (total / int(chosen.sum())).float().cpu()

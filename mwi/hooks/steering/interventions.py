@@ -16,7 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi.hooks.core import edits, sites
-from mwi.hooks.core.edits import Positions
+from mwi.hooks.core.positions import Positions
 from mwi.hooks.core.sites import Hookable
 from mwi.hooks.probes.probe import Choice, Probe
 
@@ -37,13 +37,31 @@ def intervene(
     layers: Iterable[int] | None = None,
     strength: float | None = None,
 ) -> Iterator[None]:
-    """Inside the block, make the model represent `to` for `feature`, such as a square.
+    """Inside a `with` block, make a model represent another value of what a probe reads.
 
-    Each of `layers` (all by default) gets the smallest change after which the probe reads `to`.
-    At `strength` 1 it reads exactly that; for classes the default overshoots, which helps as
-    the model reads the earlier, unedited positions too. `feature`, `to` and `pos` are one value
-    or one for each game, and `pos` may be a slice or a mask. In a padded batch, -1 is padding:
-    give each game's own position.
+    Each layer's activation gets the smallest change after which the probe reads `to`. If the
+    model's output then follows, the model uses that representation.
+
+    Args:
+        model: Any model that mwi's tools take.
+        probe: A linear or logistic `Probe` of this model's shape.
+        feature: Which of the label's features to change, such as the square `"d3"`, by name or
+            index. A list gives one for each game.
+        to: The class or the number that it should read, or one for each game.
+        pos: The [positions](hooks.md#positions) to change. The default is each game's last. A flat
+            list here has one position for each game.
+        layers: The layers to change. The default is all of them.
+        strength: At 1 the probe reads exactly `to`, which is the default for numbers. For classes
+            the default is 1.5, as the model also reads earlier positions that were not changed.
+
+    Examples:
+        >>> model, probe = mwi.load("classic-6x6"), mwi.load_probe("classic-6x6", "board")
+        >>> with mwi.intervene(model, probe, feature="a1", to="mine"):
+        ...     guesses = probe.predict(model, "c2 b2")  # layer, game, position, square
+        >>> [probe.names[guess] for guess in guesses[5, 0, :, 0]]
+        ['empty', 'mine']
+
+    Guide: [interventions](steering.md#interventions).
     """
     probe._check(model, expect_same=False)
     with shifted(model, probe.site, towards(probe, feature, to, strength), pos, layers):
@@ -74,8 +92,10 @@ def towards(
 
     def shift(acts: Float[Tensor, "game pos d"], layer: int) -> Float[Tensor, "game pos d"]:
         probe._require_shape(len(rows), acts.shape[2])
-        edits.require_one_each(goal.shape[1], len(acts), "edits")
-        return (goal[layer].to(acts) - acts @ rows[layer].to(acts)) @ inverse[layer].to(acts)
+        wanted, read, write = (
+            edits.own_rows(x[layer], acts, "edits") for x in (goal, rows, inverse)
+        )
+        return (wanted - acts @ read) @ write
 
     return shift
 
@@ -89,27 +109,25 @@ def shifted(
     chosen = list(range(len(points)) if layers is None else layers)
     if not chosen or not all(0 <= layer < len(points) for layer in chosen):
         raise ValueError(f"layers are {chosen}; name one or more from 0 to {len(points) - 1}")
-    if not isinstance(pos, slice | None):
-        pos = edits.as_tensor(pos)
-        pos = pos if pos.dtype == torch.bool else pos.reshape(-1, 1)
 
     def change(layer: int, acts: Tensor) -> Tensor:
         return acts + shift(acts, layer)
 
-    with edits.changed(model, {points[layer]: partial(change, layer) for layer in chosen}, pos):
+    changes = {points[layer]: partial(change, layer) for layer in chosen}
+    with edits.changed(model, changes, pos, one_each=True):
         yield
 
 
 def run_arms(
     model: Hookable,
-    tokens: Tensor,
+    output: Callable[[], Tensor],
     site: str,
     shifts: Mapping[str, Shift],
     pos: Positions,
     layers: Sequence[int] | None,
     rng: np.random.Generator,
 ) -> dict[str, Tensor]:
-    """Logits with no edit, with a random direction as long as the first shift, and with each."""
+    """The `output` with no edit, with a random direction as long as the first shift, and each."""
     (name, first), *others = shifts.items()
     lengths: dict[int, Tensor] = {}
     noise: list[Tensor] = []
@@ -126,8 +144,8 @@ def run_arms(
 
     def run(shift: Shift) -> Tensor:
         with shifted(model, site, shift, pos, layers):
-            return model(tokens)
+            return output()
 
     edited = {name: run(measured), **{other: run(shift) for other, shift in others}}
     control = run(random)
-    return {"no edit": model(tokens), "random direction": control, **edited}
+    return {"no edit": output(), "random direction": control, **edited}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs, results, stats
-from mwi.hooks.core import edits
-from mwi.hooks.core.edits import Positions
-from mwi.hooks.core.metrics import Metric, MetricFunction
+from mwi.hooks.core import edits, positions, prompts
+from mwi.hooks.core.metrics import Metric, MetricFunction, count_aloud
+from mwi.hooks.core.positions import Positions
 from mwi.hooks.core.sites import Hookable, point_of
 from mwi.hooks.probes.probe import Choice, Probe
 from mwi.hooks.steering.directions import direction_at, steer
 from mwi.hooks.steering.interventions import run_arms, towards
 from mwi.results import Panel, Result
+from mwi.undo import tool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,7 +58,7 @@ class Response(Result):
         return draw("figure", self.caption, self.df.assign(edit=""), x=x, by="arm", y="metric")
 
 
-@torch.no_grad()
+@tool
 def dose_response(
     model: Hookable,
     games: inputs.Games,
@@ -70,27 +72,52 @@ def dose_response(
     seed: int = 0,
     **options: Any,
 ) -> Response:
-    """`steer` at each strength, and with a random direction of the same length for each game."""
+    """Measure a metric while steering at several strengths, beside a random direction as a control.
+
+    Args:
+        model: Any model that mwi's tools take.
+        games: Games or prompts, in any form that `prompts` takes.
+        metric: A function from logits to a number for each game, as for `patch`.
+        direction: The vector to steer along, or one for each game.
+        strengths: The factors on it to try.
+        layer: The layer to steer, counted from 0.
+        head: The head to steer, if any.
+        site: The place in that layer, as for `steer`.
+        seed: Of the control, which gives each game a random direction of the same length.
+        **options: The other options of `steer`, which are `pos` and `mode`.
+
+    Returns:
+        A `Response`.
+
+    Examples:
+        >>> model, probe = mwi.load("classic-6x6"), mwi.load_probe("classic-6x6", "board")
+        >>> steering = {"direction": probe.direction(4, feature="b2", to="yours"), "layer": 4}
+        >>> metric = mwi.logit_difference(model, "b3", "a1")
+        >>> len(mwi.dose_response(model, ["c2 b2"], metric, strengths=[0, 10], **steering).df)
+        4
+
+    Guide: [steering](steering.md).
+    """
     doses = edits.finite(strengths, "strengths").flatten().tolist()
-    tokens, mask = inputs.prompts(model, games)
+    text = prompts.whole(model, games)
     vector = direction_at(model, point_of(model, site, layer, head), head, direction).vector[:, 0]
-    noise = np.random.default_rng(seed).standard_normal((len(tokens), vector.shape[1]))
-    random = F.normalize(torch.from_numpy(noise), dim=1) * vector.cpu().norm(dim=1, keepdim=True)
+    noise = np.random.default_rng(seed).standard_normal((len(text), vector.shape[1]))
+    random = F.normalize(torch.from_numpy(noise), dim=1) * vector.detach().cpu().norm(
+        dim=1, keepdim=True
+    )
     arms = {"direction": direction, "random direction": random}
 
     values, place = [], {"layer": layer, "head": head, "site": site, **options}
-    with inputs.without_dropout(model):
-        measure = Metric(metric, mask, [model(tokens)])
-        for along in arms.values():
-            for dose in doses:
-                with steer(model, direction=along, strength=dose, **place):
-                    values.append(measure(model(tokens)))
-    return Response(
-        stats.means(torch.stack(values, 1).numpy(), {"arm": [*arms], "strength": doses})
-    )
+    measure = Metric(model, text, metric)
+    measure.baseline(map(measure.output, measure.batches))
+    for along in arms.values():
+        for dose in doses:
+            with steer(model, direction=along, strength=dose, **place):
+                values.append(measure.measure())
+    return _response(values, {"arm": [*arms], "strength": doses})
 
 
-@torch.no_grad()
+@tool
 def cross_probe(
     model: Hookable,
     games: inputs.Games,
@@ -106,10 +133,39 @@ def cross_probe(
     strength: float | None = None,
     seed: int = 0,
 ) -> Response:
-    """One `intervene`, driven by the model's own probe, by another, and by a random direction.
+    """Test whether two probes read the same representation, by making the same edit with each.
 
-    With `rotation`, from the other probe's space to this model's, that probe also runs aligned.
-    `pos` is each game's last by default.
+    It runs `intervene` with the model's own probe, with the other, and with a random direction as
+    long as the first one's edit. If the other probe moves the metric as far, its directions work
+    here.
+
+    Args:
+        model: Any model that mwi's tools take.
+        games: Games or prompts, in any form that `prompts` takes.
+        metric: A function from logits to a number for each game, as for `patch`.
+        matched: The probe that was fitted on this model and on games like these.
+        cross: A probe of the same label, fitted on another model or on other games.
+        rotation: A matrix from the space of `cross` to this model's, as `align` finds. With it,
+            that probe is also tried after the rotation.
+        feature: The feature to change, as for `intervene`.
+        to: The class or the number that it should read.
+        pos: The [positions](hooks.md#positions) to change. The default is each game's last.
+        layers: The layers to change. The default is all of them.
+        strength: As for `intervene`.
+        seed: Of the random direction.
+
+    Returns:
+        A `Response`.
+
+    Examples:
+        >>> model, own = mwi.load("classic-6x6"), mwi.load_probe("classic-6x6", "board")
+        >>> other = mwi.load_probe("classic+nomidflip-6x6", "board")
+        >>> edit = {"matched": own, "cross": other, "feature": "b2", "to": "empty"}
+        >>> metric = mwi.logit_difference(model, "b2", "a1")
+        >>> mwi.cross_probe(model, "c2 b2", metric, **edit).df["arm"].tolist()
+        ['no edit', 'random direction', 'matched probe', 'cross probe']
+
+    Guide: [cross-probe interventions](steering.md#cross-probe-interventions).
     """
     others = {"cross probe": cross}
     if rotation is not None:
@@ -118,15 +174,21 @@ def cross_probe(
     check_comparable(model, matched, others)
     probes = {"matched probe": matched, **others}
     shifts = {name: towards(probe, feature, to, strength) for name, probe in probes.items()}
-    tokens, mask = inputs.prompts(model, games)
-    where = mask.sum(1) - 1 if pos is None else pos
-    chosen = None if layers is None else list(layers)
-    with inputs.without_dropout(model):
-        rng = np.random.default_rng(seed)
-        arms = run_arms(model, tokens, matched.site, shifts, where, chosen, rng)
-        measure = Metric(metric, mask, [arms["no edit"]])
-        values = torch.stack([measure(logits) for logits in arms.values()], 1)
-    return Response(stats.means(values.numpy(), {"arm": [*arms]}))
+    measure = Metric(model, text := prompts.whole(model, games), metric)
+    where = text.last() if pos is None else positions.in_text(pos, text, one_each=True)
+    chosen, rng = None if layers is None else list(layers), np.random.default_rng(seed)
+    by_batch = [
+        run_arms(model, partial(measure.output, batch), matched.site, shifts, where, chosen, rng)
+        for batch in measure.batches
+    ]
+    measure.baseline(arms["no edit"] for arms in by_batch)
+    values = [measure(arms[arm] for arms in by_batch) for arm in by_batch[0]]
+    return _response(values, {"arm": [*by_batch[0]]})
+
+
+def _response(values: list[Tensor], axes: dict[str, Any]) -> Response:
+    count_aloud(by_game := torch.stack(values, 1))
+    return Response(stats.plain_means(by_game.numpy(), axes))
 
 
 def check_comparable(model: Hookable, matched: Probe, others: Mapping[str, Probe]) -> None:

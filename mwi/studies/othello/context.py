@@ -106,7 +106,9 @@ class StudyContext:
         for rows in np.array_split(np.arange(len(lengths)), -(-len(lengths) // 24)):
             logits = self.model(tokens[rows, : lengths[rows].max()])
             found.append(logits[range(len(rows)), lengths[rows] - 1])
-        return torch.cat(found).cpu()
+        if (last := torch.cat(found).cpu().float()).isnan().any():
+            raise ValueError("the model's logits are NaN")
+        return last
 
 
 def share(

@@ -105,7 +105,7 @@ def _directions(context: StudyContext) -> Float[Tensor, "layer head d_head"]:
     posterior, found = belief(games).values, []
     for settled in (posterior == 1, posterior == 0):
         rows = settled.any(1)
-        found.append(mean_activation(context.model, games.tokens[rows], settled[rows], points))
+        found.append(mean_activation(context.model, games[rows], settled[rows], points))
     return found[0] - found[1]
 
 
@@ -180,7 +180,7 @@ def _steering(
         ),
         Panel(
             "span",
-            f"The steering range: how far that share moves from strength {-strength} to {strength}.",
+            f"The steering range: that share's change from strength {-strength} to {strength}.",
             pd.concat(summary, ignore_index=True),
         ),
         results.curves(

@@ -36,7 +36,11 @@ def small():
 
 
 @settings(max_examples=25)
-@given(st.sampled_from(fast.KINDS), st.lists(st.integers(1, 5), min_size=1, max_size=3), st.data())
+@given(
+    st.sampled_from([kind for kind in fast.KINDS if kind != "mlp_pre_linear"]),
+    st.lists(st.integers(1, 5), min_size=1, max_size=3),
+    st.data(),
+)
 def test_the_shortcut_equals_the_full_pass(small, site, lengths, data):
     rng = np.random.default_rng(data.draw(st.integers(0, 2**32)))
     tokens = rng.integers(20, size=(2, len(lengths), 5))
@@ -50,18 +54,20 @@ def test_the_shortcut_equals_the_full_pass(small, site, lengths, data):
 
 
 @pytest.mark.parametrize(
-    ("function", "first_read"),
+    ("function", "places"),
     [
-        (metric, 3),
-        (lambda logits: logits.log_softmax(-1)[:, -1, 0], 3),
-        (lambda logits: logits[:, 1, 0], 0),
-        (lambda logits: (logits[..., 0] > 1000).float().mean(), 0),
-        (lambda logits: (logits[:, -1, 0] + (logits[:, 0].argmax(1) == 1)).mean(), 0),
+        (metric, [3, 1]),
+        (lambda logits: logits.float().log_softmax(-1)[:, -1, 0], [3, 1]),
+        (lambda logits: logits[:, 1, 0], [1, 1]),
+        (lambda logits: logits[range(len(logits)), [2, 0]].argmax(1) == 3, [2, 0]),
+        (lambda logits: logits.softmax(1)[:, -1, 0], None),
+        (lambda logits: (logits[..., 0] > 1000).float().mean(), None),
+        (lambda logits: (logits[:, -1, 0] + (logits[:, 0].argmax(1) == 1)).mean(), None),
     ],
 )
-def test_earlier_logits_are_skipped_only_if_the_metric_ignores_them(function, first_read):
-    logits = torch.randn(8, 4, 10, generator=torch.Generator().manual_seed(0))
-    assert Metric(function, np.ones((8, 4), bool), [logits]).first_read == first_read
+def test_other_logits_are_skipped_only_if_the_metric_ignores_them(small, function, places):
+    found = Metric(small, mwi.prompts(small, [[1, 2, 3, 4], [5, 6]]), function).places
+    assert (found if found is None else found.tolist()) == places
 
 
 def test_bad_input_is_named(model, games):

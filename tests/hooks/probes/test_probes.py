@@ -111,3 +111,18 @@ def test_bad_input_is_named(stored, games):
     model.W_E.data.fill_(torch.nan)
     with pytest.raises(ValueError, match="NaN"):
         mwi.train_probe(model, games, "board")
+
+
+def test_a_list_of_features_gets_a_direction_each(probe):
+    each = [probe.direction(5, feature=square, to="mine") for square in ("c3", "a1", "f6")]
+    assert torch.equal(probe.direction(5, feature=["c3", "a1", "f6"], to="mine"), torch.stack(each))
+    assert probe.direction(5, feature="a1", to=["mine", "yours"]).shape == (2, 256)
+
+
+def test_games_of_a_world_may_come_as_names_or_as_ragged_lists(model, probe, games):
+    ragged = [games.tokens[0, :9].tolist(), games.tokens[1, :5].tolist()]
+    names = [" ".join(games.world.vocab[token] for token in game) for game in ragged]
+    padded = games.world.from_tokens([ragged[0], ragged[1] + [0] * 4])
+    for given in (ragged, names, mwi.prompts(model, names)):
+        assert probe.score(model, given).accuracy == probe.score(model, padded).accuracy
+        assert mwi.evaluate(model, given).alpha == mwi.evaluate(model, padded).alpha

@@ -31,7 +31,8 @@ def test_each_game_can_have_its_own_edit_and_earlier_positions_stay(model, probe
     tokens, edits = games.tensor()[:2], [("b3", "mine", 9), ("e5", "yours", 20)]
     clean = model(tokens)
     feature, to, pos = zip(*edits, strict=True)
-    with mwi.intervene(model, probe, feature=feature, to=to, pos=pos):
+    warning = pytest.warns(UserWarning, match="one position for each game")
+    with warning, mwi.intervene(model, probe, feature=feature, to=to, pos=pos):
         together = model(tokens)
     for game, (feature, to, pos) in enumerate(edits):
         with mwi.intervene(model, probe, feature=feature, to=to):

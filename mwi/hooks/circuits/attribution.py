@@ -1,0 +1,99 @@
+"""Attribution patching: every cell of a sweep to first order, from one backward pass a batch."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from mwi.hooks.circuits.effects import Effects
+from mwi.hooks.circuits.sweeps import Run, Sources, effects, source_of
+from mwi.hooks.core.adapters import hooked
+from mwi.hooks.core.batches import Batch, with_progress
+from mwi.hooks.core.edits import precise
+from mwi.hooks.core.metrics import require_gradient
+from mwi.hooks.core.sites import Point
+
+
+def attribute(run: Run, sources: Sources) -> Effects:
+    """It leaves no `.grad` on the model."""
+    metric, grid, source = run.metric, run.grid, math.nan
+    if sources.measured:
+        donors = (source_of(run, sources, batch, [], True)[0] for batch in metric.batches)
+        source = float(metric.baseline(output for output in donors if output is not None).mean())
+    outputs = [metric.output(batch) for batch in metric.batches]
+    before = metric.baseline(outputs)
+    with _OrdinaryTensors():
+        slopes = metric.slopes(outputs)
+    del outputs
+
+    changes = []
+    for batch in with_progress(metric.batches, "attributing"):
+        pull = slopes if metric.reads_hooks else slopes[batch.span]
+        by_point = _changes(run, batch, source_of(run, sources, batch, grid.points, False)[1], pull)
+        starts, n_units = {}, {}
+        for point, change in by_point.items():
+            starts[point], n_units[point] = sum(n_units.values()) * len(grid.spans), change.shape[2]
+        columns = [starts[c.point] + c.span * n_units[c.point] + (c.unit or 0) for c in grid.cells]
+        changes.append(
+            torch.cat([change.flatten(1) for change in by_point.values()], 1)[:, columns]
+        )
+    change = torch.cat(changes)
+    change = change.sum(0, keepdim=True) if len(before) == 1 else change
+    return effects(grid, change + before[:, None], before, source)
+
+
+def _changes(
+    run: Run, batch: Batch, sources: list[Tensor], pull: Tensor
+) -> dict[Point, Float[Tensor, "batch span unit"]]:
+    grid, acts, nudges = run.grid, {}, {}
+
+    def nudged(point: Point) -> Any:
+        def hook(seen: Tensor) -> Tensor:
+            if point not in nudges:
+                acts[point], nudges[point] = (
+                    seen.detach().clone(),
+                    torch.zeros_like(seen, requires_grad=True),
+                )
+            return seen + nudges[point]
+
+        return hook
+
+    with torch.enable_grad(), _OrdinaryTensors():
+        with hooked(run.model, {point: nudged(point) for point in grid.points}):
+            output = run.metric.output(batch)
+        require_gradient(output)
+        slopes = torch.autograd.grad(
+            output, [nudges[p] for p in grid.points], pull, materialize_grads=True
+        )
+
+    spans = torch.stack([batch.mask if (at := s.of(batch)) is None else at for s in grid.spans])
+    by_unit, found = grid.cells[0].unit is not None, {}
+    for point, slope, source in zip(grid.points, slopes, sources, strict=True):
+        own, source = precise(acts[point]), precise(source).to(slope.device)
+        # A masked attention score is -inf in both runs.
+        terms = precise(slope) * torch.where(source == own, 0, source - own)
+        terms = terms.reshape(*terms.shape[: 2 + by_unit], -1).sum(-1).reshape(*terms.shape[:2], -1)
+        terms[~batch.mask] = 0
+        found[point] = torch.einsum("sgp,gpu->gsu", spans.to(terms), terms).cpu().double()
+    return found
+
+
+class _OrdinaryTensors(TorchFunctionMode):
+    """Autograd refuses a tensor that was made in inference mode, such as a metric's answers."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "__get__":
+            return func(*args)
+        return func(*_ordinary(args), **{key: _ordinary(x) for key, x in (kwargs or {}).items()})
+
+
+def _ordinary(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_ordinary, value))
+    made_in_inference = type(value) in (Tensor, torch.nn.Parameter) and value.is_inference()
+    return value.clone() if made_in_inference else value

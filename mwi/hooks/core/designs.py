@@ -1,0 +1,172 @@
+"""What the fused pass needs of a model: its weights under one set of names, and its arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from mwi.models import lens
+from mwi.models.config import EPS
+
+Angles = Callable[[int], tuple[Float[Tensor, "pos rotated"], Float[Tensor, "pos rotated"]]]
+"""From a number of positions to the cosines and sines of a rotary embedding."""
+_NORMS = ("LayerNorm", "LayerNormPre", "RMSNorm", "RMSNormPre")
+_REQUIRED = {
+    "attention_dir": "causal",
+    "n_devices": 1,
+    "attn_only": False,
+    "parallel_attn_mlp": False,
+    "use_local_attn": False,
+    "use_qk_norm": False,
+    "use_normalization_before_and_after": False,
+    "ungroup_grouped_query_attention": False,
+    "use_dynamic_ntk_rope": False,
+    "clip_qkv": None,
+    "attn_scores_soft_cap": -1.0,
+    "output_logits_soft_cap": -1.0,
+}
+
+
+class Design(NamedTuple):
+    weights: Mapping[str, Tensor]
+    """Under a HookedTransformer's names. A bias or a gain that is missing does nothing."""
+    rms: bool
+    eps: float
+    attention_scales: Sequence[float]
+    """One for each layer."""
+    activation: Callable[[Tensor], Tensor]
+    angles: Angles | None = None
+    adjacent_pairs: bool = False
+
+    def normalise(self, name: str, x: Tensor) -> Tensor:
+        gain, bias = (self.weights.get(f"{name}.{part}") for part in "wb")
+        if not self.rms:
+            return F.layer_norm(x, x.shape[-1:], gain, bias, self.eps)
+        # On a CPU, F.rms_norm makes several more passes over `x` than this.
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        x = x * length.square_().div_(x.shape[-1]).add_(self.eps).rsqrt_()
+        return x if gain is None else x.mul_(gain)
+
+
+def design_of(model: Any) -> Design | None:
+    """None for an architecture that the fused pass does not know."""
+    model = lens.uncompiled(model)
+    if lens.is_a(model, "HookedTransformer"):
+        return _of_hooked_transformer(model)
+    if getattr(model, "_has_usual_sites", False):
+        kind = type(model.module).__name__
+        if kind == "GPT2LMHeadModel":
+            return _of_gpt2(model.module)
+        known = kind in ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM")
+        return _of_llama(model.module) if known else None
+    if (cfg := lens.config_of(model)) is None or (weights := lens.weights_of(model, cfg)) is None:
+        return None
+    rms, scales = cfg.normalization_type == "RMSPre", [cfg.d_head**-0.5] * cfg.n_layers
+    return Design(weights, rms, EPS, scales, _quickest(cfg.act_fn, F.gelu))
+
+
+def _of_hooked_transformer(model: Any) -> Design | None:
+    cfg, norms = model.cfg, [getattr(model, "ln_final", None), *(b.ln1 for b in model.blocks)]
+    plain = (
+        all(getattr(cfg, key, value) == value for key, value in _REQUIRED.items())
+        and cfg.positional_embedding_type in ("standard", "rotary")
+        and all(type(norm).__name__ in _NORMS for norm in norms)
+        and all(type(block.mlp).__name__ in ("MLP", "GatedMLP") for block in model.blocks)
+    )
+    if not plain:
+        return None
+    first = model.blocks[0]
+    # Keys and values that heads share have names that start with an underscore.
+    weights = {name.replace("._", "."): weight for name, weight in model.named_parameters()}
+
+    def angles(n_pos: int) -> tuple[Tensor, Tensor]:
+        return first.attn.rotary_cos[:n_pos], first.attn.rotary_sin[:n_pos]
+
+    return Design(
+        weights,
+        type(first.ln1).__name__.startswith("RMS"),
+        cfg.eps,
+        [1 / float(block.attn.attn_scale) for block in model.blocks],
+        _quickest(cfg.act_fn, first.mlp.act_fn),
+        angles if cfg.positional_embedding_type == "rotary" else None,
+        cfg.rotary_adjacent_pairs,
+    )
+
+
+def _of_gpt2(module: Any) -> Design:
+    body, n_heads = module.transformer, module.config.n_head
+    weights = {
+        "embed.W_E": body.wte.weight,
+        "pos_embed.W_pos": body.wpe.weight,
+        "ln_final.w": body.ln_f.weight,
+        "ln_final.b": body.ln_f.bias,
+        "unembed.W_U": module.lm_head.weight.T,
+    }
+    for layer, block in enumerate(body.h):
+        attn, mlp = block.attn, block.mlp
+        qkv = attn.c_attn.weight.unflatten(1, (3, n_heads, -1)).permute(1, 2, 0, 3)
+        own = {
+            **{f"attn.W_{part}": weight for part, weight in zip("QKV", qkv, strict=True)},
+            **{f"attn.b_{p}": b for p, b in zip("QKV", attn.c_attn.bias.chunk(3), strict=True)},
+            "attn.W_O": attn.c_proj.weight.unflatten(0, (n_heads, -1)),
+            "attn.b_O": attn.c_proj.bias,
+            **{"mlp.W_in": mlp.c_fc.weight, "mlp.b_in": mlp.c_fc.bias},
+            **{"mlp.W_out": mlp.c_proj.weight, "mlp.b_out": mlp.c_proj.bias},
+            **{"ln1.w": block.ln_1.weight, "ln1.b": block.ln_1.bias},
+            **{"ln2.w": block.ln_2.weight, "ln2.b": block.ln_2.bias},
+        }
+        weights |= {f"blocks.{layer}.{name}": weight for name, weight in own.items()}
+    scales = [(module.config.n_embd / n_heads) ** -0.5] * len(body.h)
+    return Design(
+        weights,
+        False,
+        body.ln_f.eps,
+        scales,
+        _quickest(module.config.activation_function, body.h[0].mlp.act),
+    )
+
+
+def _of_llama(module: Any) -> Design:
+    body = module.model
+    first, like = body.layers[0], body.embed_tokens.weight
+    d_head = first.self_attn.head_dim
+    weights = {
+        "embed.W_E": body.embed_tokens.weight,
+        "ln_final.w": body.norm.weight,
+        "unembed.W_U": module.lm_head.weight.T,
+    }
+    for layer, block in enumerate(body.layers):
+        attn, mlp = block.self_attn, block.mlp
+        own = {
+            "attn.W_O": attn.o_proj.weight.T.unflatten(0, (-1, d_head)),
+            "mlp.W_gate": mlp.gate_proj.weight.T,
+            "mlp.W_in": mlp.up_proj.weight.T,
+            "mlp.W_out": mlp.down_proj.weight.T,
+            "ln1.w": block.input_layernorm.weight,
+            "ln2.w": block.post_attention_layernorm.weight,
+        }
+        for part, linear in zip("QKV", (attn.q_proj, attn.k_proj, attn.v_proj), strict=True):
+            own[f"attn.W_{part}"] = linear.weight.unflatten(0, (-1, d_head)).mT
+            if linear.bias is not None:
+                own[f"attn.b_{part}"] = linear.bias
+        weights |= {f"blocks.{layer}.{name}": weight for name, weight in own.items()}
+
+    def angles(n_pos: int) -> tuple[Tensor, Tensor]:
+        cos, sin = body.rotary_emb(like, torch.arange(n_pos, device=like.device)[None])
+        return cos[0], sin[0]
+
+    scales = [d_head**-0.5] * len(body.layers)
+    return Design(weights, True, module.config.rms_norm_eps, scales, first.mlp.act_fn, angles)
+
+
+def _quickest(name: str, own: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Models write these two out in more passes over the widest tensor than they need."""
+    if name == "relu2":
+        return lambda x: x.relu().square_()
+    return partial(F.gelu, approximate="tanh") if name == "gelu_new" else own

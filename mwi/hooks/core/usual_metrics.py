@@ -1,0 +1,120 @@
+"""Ready-made metrics, for `patch`, `ablate`, `path_patch`, `dose_response` and `cross_probe`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mwi import inputs
+from mwi.hooks.core import prompts, words
+from mwi.hooks.core.metrics import Metric, MetricFunction, OfActivations
+from mwi.hooks.core.positions import require_one_each
+from mwi.hooks.core.sites import Hookable
+from mwi.undo import tool
+from mwi.worlds.base import as_array, token_array
+
+Answers: TypeAlias = str | int | Sequence[str] | Sequence[int] | np.ndarray | Tensor
+
+
+def logit_difference(model: Hookable, right: Answers, wrong: Answers) -> MetricFunction:
+    """Make the metric that is one token's logit less another's, at each game's last position.
+
+    Args:
+        model: The model, whose tokenizer turns words into tokens.
+        right: The token that should win, as a word such as `" Mary"` or by its number. A list gives
+            one for each game. A word must be one token, and its leading space matters.
+        wrong: The token that it is compared with, in the same form.
+
+    Returns:
+        A function from logits to a number for each game.
+
+    Examples:
+        >>> model, games = mwi.load("classic-6x6"), ["c2 b2", "c2 d2"]
+        >>> metric = mwi.logit_difference(model, ["b3", "e3"], "a1")
+        >>> mwi.ablate(model, games, metric, kind="zero", layers=[7]).before > 5
+        True
+
+    Guide: [metrics](patching.md#metrics).
+    """
+    tokens = _tokens(model, right), _tokens(model, wrong)
+
+    def metric(logits: Tensor) -> Tensor:
+        last = logits[:, -1]
+        for each in tokens:
+            require_one_each(len(each), len(last), "answers")
+        good, bad = (last[torch.arange(len(last)), each] for each in tokens)
+        return good - bad
+
+    return metric
+
+
+@tool
+def kl_divergence(model: Hookable, games: inputs.Games) -> MetricFunction:
+    """Make the metric that is how far a run's next-token distribution is from that on `games`.
+
+    It is `KL(p, q)` in nats at each game's last position, where p is the model's prediction on
+    `games` now and q is its prediction in the run that is measured. So it is 0 for no change.
+
+    Args:
+        model: Any model that mwi's tools take.
+        games: The games that give p, usually the clean ones.
+
+    Returns:
+        A function from logits to a number for each game.
+
+    Examples:
+        >>> model, games = mwi.load("classic-6x6"), ["c2 b2", "c2 d2"]
+        >>> effects = mwi.ablate(model, games, mwi.kl_divergence(model, games), layers=[7])
+        >>> abs(effects.before) < 1e-6
+        True
+
+    Guide: [metrics](patching.md#metrics).
+    """
+    reader = Metric(model, prompts.whole(model, games), lambda logits: logits[:, -1, 0])
+    log_p = torch.cat([reader.output(batch)[:, -1] for batch in reader.batches]).log_softmax(-1)
+
+    def metric(logits: Tensor) -> Tensor:
+        log_q = logits[:, -1].log_softmax(-1)
+        require_one_each(len(log_p), len(log_q), "distributions")
+        return torch.where(log_p > -torch.inf, log_p.exp() * (log_p - log_q), 0).sum(-1)
+
+    return metric
+
+
+def activation_metric(
+    function: MetricFunction, *, layer: int | None = None, site: str = "resid_post"
+) -> MetricFunction:
+    """Make a metric that reads the activations at one place, such as through a probe.
+
+    Args:
+        function: From activations `[game, pos, d]` to a number, or to one for each game. As with
+            logits, `acts[:, -1]` is each game's own last position.
+        layer: The layer, counted from 0. A hook's full name as `site` needs none.
+        site: The place in that layer.
+
+    Returns:
+        What any tool takes as its `metric`.
+
+    Examples:
+        >>> model, probe = mwi.load("classic-6x6"), mwi.load_probe("classic-6x6", "board")
+        >>> mine = probe.direction(5, feature="c3", to="mine")
+        >>> metric = mwi.activation_metric(lambda acts: acts[:, -1] @ mine, layer=5)
+        >>> effects = mwi.patch(model, "c2 b2", "c2 d2", metric, layers=[6])
+        >>> float(effects.df["change"].abs().max())  # layer 6 comes too late to matter
+        0.0
+
+    Guide: [metrics](patching.md#metrics).
+    """
+    if not callable(function):
+        raise TypeError(f"pass a function of the activations, not a {type(function).__name__}")
+    return OfActivations(function, site, layer)
+
+
+def _tokens(model: Any, answers: Answers) -> Tensor:
+    given = np.atleast_1d(as_array(answers)).ravel().tolist()
+    numbers = [words.single_token(model, x) if isinstance(x, str) else x for x in given]
+    return torch.from_numpy(token_array(numbers, inputs.vocab_size(model) or 2**62)[0])

@@ -1,0 +1,96 @@
+"""Text and a model's tokens: by its tokenizer, or else by the names of its world's tokens."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from mwi import inputs
+
+_LETTER = r"[^\W\u2e80-\U0010ffff]"  # scripts from there on have no spaces between their words
+
+
+def tokenizer_of(model: Any) -> Any:
+    """None for a model that has no tokenizer and does have a world."""
+    if (tokenizer := getattr(model, "tokenizer", None)) is not None or inputs.world_of(model):
+        return tokenizer
+    if name := _pretrained_name(model):
+        from transformers import AutoTokenizer
+
+        model.tokenizer = AutoTokenizer.from_pretrained(name)
+        return model.tokenizer
+    raise ValueError("the model has no tokenizer; pass tokens, or use mwi.wrap(..., tokenizer=)")
+
+
+def encode(model: Any, text: str) -> list[int]:
+    """As the model itself would, with any token that it puts first or last."""
+    if (tokenizer := tokenizer_of(model)) is None:
+        return _by_name(model, text)
+    if hasattr(model, "to_tokens"):
+        return model.to_tokens(text, truncate=False)[0].tolist()
+    return list(tokenizer(text)["input_ids"])
+
+
+def single_token(model: Any, word: str) -> int:
+    if (tokenizer := tokenizer_of(model)) is None:
+        tokens = _by_name(model, word)
+    else:
+        tokens = tokenizer.encode(word, add_special_tokens=False)
+        if len(tokens) == 2 and not tokenizer.decode(tokens[:1]):  # SentencePiece's own space
+            tokens = tokens[1:]
+    if len(tokens) != 1:
+        raise ValueError(f"{word!r} is {len(tokens)} tokens, {tokens}; pass the one that you mean")
+    return tokens[0]
+
+
+def occurrences(model: Any, tokens: Sequence[int], word: str) -> list[list[int]]:
+    """For each place where `word` stands as a whole word, the positions of its tokens."""
+    if (tokenizer := tokenizer_of(model)) is None:
+        n = len(wanted := _by_name(model, word))
+        return [[*range(i, i + n)] for i in range(len(tokens)) if tokens[i : i + n] == wanted]
+
+    def decode(some: Sequence[int]) -> str:
+        return tokenizer.decode(some, clean_up_tokenization_spaces=False)
+
+    # The tokenizer may change a word's case or spacing, so the word goes through it too.
+    word = decode(tokenizer.encode(word, add_special_tokens=False))
+    word = word.strip() or word
+    before, after = (
+        look if re.match(_LETTER, end) else ""
+        for look, end in [(f"(?<!{_LETTER})", word[:1]), (f"(?!{_LETTER})", word[-1:])]
+    )
+    ends = [len(decode(tokens[:n])) for n in range(len(tokens) + 1)]
+    return [
+        [
+            i
+            for i in range(len(tokens))
+            if ends[i + 1] > match.start() and (ends[i] < match.end() or ends[i + 1] == match.end())
+        ]
+        for match in re.finditer(before + re.escape(word) + after, decode(tokens))
+    ]
+
+
+def padding_token(model: Any) -> int | None:
+    """Where a pretrained model has none, people pad with its end-of-text token."""
+    tokenizer, config = getattr(model, "tokenizer", None), _config(model)
+    found = [getattr(source, "pad_token_id", None) for source in (tokenizer, config)]
+    if tokenizer is not None or _pretrained_name(model):
+        found += [getattr(source, "eos_token_id", None) for source in (tokenizer, config)]
+    if (world := inputs.world_of(model)) and world.vocab[0].lower() == "pad":
+        found.append(0)
+    return next((token for token in found if isinstance(token, int)), None)
+
+
+def _config(model: Any) -> Any:
+    return getattr(getattr(model, "module", None), "config", None)
+
+
+def _pretrained_name(model: Any) -> str:
+    return getattr(_config(model), "name_or_path", "")
+
+
+def _by_name(model: Any, text: str) -> list[int]:
+    world = inputs.world_of(model)
+    assert world is not None
+    return inputs.tokens_by_name(world, text)
