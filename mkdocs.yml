@@ -5,7 +5,11 @@ use_directory_urls: false # so that the site opens from a folder, with no server
 theme:
   name: material
   font: false
-  features: [navigation.sections, content.code.copy]
+  features: [navigation.sections, toc.integrate, content.code.copy]
+extra_css: [site.css]
+extra:
+  # Written by the hooks. With this in its name, the offline plugin loads no shim from the network.
+  polyfills: [assets/no-iframe-worker.js]
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -17,6 +21,7 @@ markdown_extensions:
   - toc: { permalink: true }
 plugins:
   - search
+  - offline # puts the search index in a script, which a page opened from a folder may load
   - mkdocstrings:
       handlers:
         python:
@@ -64,6 +69,7 @@ nav:
       - benchmarks.md
   - Reference:
       - api.md
+      - glossary.md
       - commands.md
       - formats.md
       - development.md

@@ -1,5 +1,6 @@
 """mkdocs hooks, which make pages of the tutorials and of the public names."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,15 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     for path in TUTORIALS.glob("*.ipynb"):  # in the repository, links go to the notebooks
         markdown = markdown.replace(f"](../tutorials/{path.name})", f"](tutorials/{path.stem}.md)")
     return markdown
+
+
+def on_post_build(config: Any) -> None:
+    """A page opened from a folder may not start a worker from a file, but may from a blob."""
+    site = Path(config.site_dir)
+    (worker,) = site.glob("assets/javascripts/workers/search.*.js")
+    blob = f"URL.createObjectURL(new Blob([{json.dumps(worker.read_text('utf-8'))}]))"
+    shim = f"window.Worker = class extends Worker {{ constructor() {{ super({blob}); }} }};"
+    (site / config.extra["polyfills"][0]).write_text(shim, "utf-8")
 
 
 def _tutorial(path: Path) -> str:

@@ -177,7 +177,7 @@ def test_nan_is_counted_aloud_and_never_dropped(gpt, clean, corrupt):
     with pytest.warns(UserWarning, match="NaN or infinite in 4 of 16 runs"):
         result = mwi.patch(gpt, clean, corrupt, fragile, layers=[0])
     assert result.df[["value", "change"]].isna().all(axis=None)
-    assert "In 4 cells it is NaN" in repr(result)
+    assert "In 4 cells it is NaN" in result.caption
 
 
 def test_an_interrupt_at_any_line_leaves_nothing_behind(gpt, clean, corrupt):
@@ -283,16 +283,14 @@ def test_dropout_is_off_in_a_bridge_of_a_model_in_training(clean):
 
 def test_a_hooked_transformer_counts_positions_through_its_cache(clean):
     model = families.hooked_transformer()
-    made = []
-    for cache in (True, False):
-        with mwi.steer(model, layer=0, direction=5 * V, pos=slice(1, 3)):
-            made.append(
-                model.generate(
-                    clean, 5, False, do_sample=False, use_past_kv_cache=cache, verbose=False
-                )
-            )
-    assert torch.equal(*made)
-    assert not torch.equal(made[0], model.generate(clean, 5, False, do_sample=False, verbose=False))
+    options, wanted = {"do_sample": False, "stop_at_eos": False, "verbose": False}, clean
+    with mwi.steer(model, layer=0, direction=5 * V, pos=slice(1, 8, 6)):
+        made = model.generate(clean, 5, **options)
+        for _ in range(5):
+            wanted = torch.cat([wanted, model(wanted)[:, -1:].argmax(2)], 1)
+    assert torch.equal(made, wanted)
+    with mwi.steer(model, layer=0, direction=5 * V, pos=1):
+        assert not torch.equal(made, model.generate(clean, 5, **options))
 
 
 def test_a_position_that_generation_never_reaches_is_an_error():

@@ -1,4 +1,4 @@
-"""In every family, on either side's padding, a batch gets what plain hooks give its prompts alone."""
+"""In each family, padded on either side, a batch gets what plain hooks give its prompts alone."""
 
 import copy
 
@@ -69,7 +69,7 @@ def test_every_site_is_found_and_sound(wrapped):
 
 
 def test_queries_keys_and_values_are_those_that_attention_uses(alone, wrapped):
-    """A head with no query, or with no keys, attends evenly: its output is the mean value so far."""
+    """A head with no queries or no keys attends evenly: its output is the mean value so far."""
     v = mwi.activations(wrapped, CLEAN[0], site="v")[1, 0]
     mean = v.cumsum(0) / torch.arange(1, 6)[:, None, None]
     mean = mean[-1:].expand_as(v) if alone.module.config.model_type == "bert" else mean

@@ -31,17 +31,12 @@ def attribute(run: Run, sources: Sources) -> Effects:
         slopes = metric.slopes(outputs)
     del outputs
 
-    changes = []
+    changes, order = [], {point: index for index, point in enumerate(grid.points)}
+    cells = torch.tensor([(order[cell.point], cell.span, cell.unit or 0) for cell in grid.cells])
     for batch in with_progress(metric.batches, "attributing"):
         pull = slopes if metric.reads_hooks else slopes[batch.span]
         by_point = _changes(run, batch, source_of(run, sources, batch, grid.points, False)[1], pull)
-        starts, n_units = {}, {}
-        for point, change in by_point.items():
-            starts[point], n_units[point] = sum(n_units.values()) * len(grid.spans), change.shape[2]
-        columns = [starts[c.point] + c.span * n_units[c.point] + (c.unit or 0) for c in grid.cells]
-        changes.append(
-            torch.cat([change.flatten(1) for change in by_point.values()], 1)[:, columns]
-        )
+        changes.append(torch.stack([*by_point.values()], 1)[:, *cells.T])
     change = torch.cat(changes)
     change = change.sum(0, keepdim=True) if len(before) == 1 else change
     return effects(grid, change + before[:, None], before, source)

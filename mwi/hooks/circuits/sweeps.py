@@ -25,6 +25,8 @@ from mwi.hooks.core.prompts import Prompts
 from mwi.hooks.core.sites import Point
 
 KEPT_BYTES = 2**28
+_TOKENS_AT_ONCE = 800  # fewer leave the products waiting for weights, and more outgrow the cache
+Edit = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,19 @@ class Run:
         """Get ready to edit these points of a batch. It returns the output, as `read` does."""
         return self.metric.output(batch) if whole else None
 
-    def patched(self, batch: Batch, point: Point, edit: Callable[[Tensor], Tensor]) -> Tensor:
+    def patched(self, batch: Batch, point: Point, edit: Edit) -> Tensor:
         with hooked(self.model, {point: edit}):
             return self.metric.output(batch)
+
+    def measured(
+        self, cells: Sequence[Cell], edit: Callable[[Cell, Batch], Edit]
+    ) -> Iterator[Values]:
+        """The metric with each cell edited in turn. The cells are those of one point."""
+        for cell in cells:
+            batches = self.metric.batches
+            yield self.metric(
+                self.patched(batch, cell.point, edit(cell, batch)) for batch in batches
+            )
 
 
 class FusedRun(Run):
@@ -88,16 +100,37 @@ class FusedRun(Run):
             self._outputs[key], self._earlier[key] = output, earlier
         return output
 
-    def patched(self, batch: Batch, point: Point, edit: Callable[[Tensor], Tensor]) -> Tensor:
-        key, at = batch.span.start, self._at(batch)
-        state = self._states[key][point]
-        new = edit(state[self._kind])
-        logits = self._fused.resume(
-            state, point.layer or 0, self._kind, new, at, self._earlier[key]
+    def patched(self, batch: Batch, point: Point, edit: Edit) -> Tensor:
+        return self._together(batch, point, [edit])[0]
+
+    def measured(
+        self, cells: Sequence[Cell], edit: Callable[[Cell, Batch], Edit]
+    ) -> Iterator[Values]:
+        """A few games make a poor batch, so then several cells are run as one."""
+        batch, *others = self.metric.batches
+        if others or self.metric.places is None:
+            yield from super().measured(cells, edit)
+            return
+        step = max(
+            _TOKENS_AT_ONCE
+            * (1 if inputs.device(self.model).type == "cpu" else 16)
+            // batch.mask.numel(),
+            1,
         )
-        if logits is None:
-            return self._outputs[key]
-        return self.metric.kept(batch, logits) if at is None else logits
+        for start in range(0, len(cells), step):
+            edits = [edit(cell, batch) for cell in cells[start : start + step]]
+            yield from (self.metric([out]) for out in self._together(batch, cells[0].point, edits))
+
+    def _together(self, batch: Batch, point: Point, edits: Sequence[Edit]) -> list[Tensor]:
+        key, at, kind = batch.span.start, self._at(batch), self._kind
+        state = self._states[key][point]
+        news = [edit(state[kind]) for edit in edits]
+        found = self._fused.resume(state, point.layer or 0, kind, news, at, self._earlier[key])
+        if at is None:
+            found = [
+                None if logits is None else self.metric.kept(batch, logits) for logits in found
+            ]
+        return [self._outputs[key] if output is None else output for output in found]
 
     def _at(self, batch: Batch) -> Tensor | None:
         places = self.metric.places
@@ -148,9 +181,13 @@ def sweep(run: Run, sources: Sources) -> Effects:
                 before = metric.baseline(output for output in own if output is not None)
             else:
                 list(own)
-            for cell in (cell for cell in grid.cells if cell.point in points):
-                values[cell] = metric(_edited(run, cell, new))
-                bar.update()
+            for point in points:
+                cells = [cell for cell in grid.cells if cell.point == point]
+                for cell, value in zip(
+                    cells, run.measured(cells, partial(_edit, grid, new)), strict=True
+                ):
+                    values[cell] = value
+                    bar.update()
     return effects(grid, torch.stack([values[cell] for cell in grid.cells], 1), before, source)
 
 
@@ -191,8 +228,6 @@ def _sources(
             yield output
 
 
-def _edited(run: Run, cell: Cell, new: dict[int, dict[Point, Tensor]]) -> Iterator[Tensor]:
-    for batch in run.metric.batches:
-        where = run.grid.spans[cell.span].of(batch)
-        edit = partial(spliced, new[batch.span.start][cell.point], where=where, unit=cell.unit)
-        yield run.patched(batch, cell.point, edit)
+def _edit(grid: Grid, new: dict[int, dict[Point, Tensor]], cell: Cell, batch: Batch) -> Edit:
+    where = grid.spans[cell.span].of(batch)
+    return partial(spliced, new[batch.span.start][cell.point], where=where, unit=cell.unit)

@@ -104,7 +104,8 @@ def _replaced(model: Hookable, change: Callable[[Tensor], Tensor]) -> Iterator[N
 
     with undoing(restore):
         for weight, data in trained:
-            weight.data = change(data)
+            with torch.inference_mode(data.is_inference()):  # or the two could not be swapped
+                weight.data = change(data)
         yield
 
 

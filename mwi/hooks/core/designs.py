@@ -41,6 +41,7 @@ class Design(NamedTuple):
     attention_scales: Sequence[float]
     """One for each layer."""
     activation: Callable[[Tensor], Tensor]
+    """It may write over its argument."""
     angles: Angles | None = None
     adjacent_pairs: bool = False
 
@@ -162,11 +163,20 @@ def _of_llama(module: Any) -> Design:
         return cos[0], sin[0]
 
     scales = [d_head**-0.5] * len(body.layers)
-    return Design(weights, True, module.config.rms_norm_eps, scales, first.mlp.act_fn, angles)
+    return Design(
+        weights,
+        True,
+        module.config.rms_norm_eps,
+        scales,
+        _quickest(module.config.hidden_act, first.mlp.act_fn),
+        angles,
+    )
 
 
 def _quickest(name: str, own: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Models write these two out in more passes over the widest tensor than they need."""
+    """Models take more passes over the widest tensor, and more copies of it, than these need."""
     if name == "relu2":
-        return lambda x: x.relu().square_()
+        return lambda x: x.relu_().mul_(x)
+    if name == "silu":
+        return partial(F.silu, inplace=True)
     return partial(F.gelu, approximate="tanh") if name == "gelu_new" else own

@@ -76,8 +76,9 @@ class _Linear:
         self.weight, self.bias = weight, bias.flatten() if bias is not None and bias.any() else None
 
     def __call__(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        """With `onto`, the product is added to that, in place."""
         rows = x.flatten(0, 1)
-        out = rows @ self.weight if onto is None else onto.flatten(0, 1).addmm(rows, self.weight)
+        out = rows @ self.weight if onto is None else onto.flatten(0, 1).addmm_(rows, self.weight)
         return (out if self.bias is None else out.add_(self.bias)).unflatten(0, x.shape[:2])
 
 
@@ -141,33 +142,31 @@ class _Block:
         seen = _seen(slice(None), k.shape[1], q.device)[0, :, None]
         return scores.masked_fill(~seen, -torch.inf).softmax(-1)
 
-    def neurons(self, state: State) -> Tensor:
-        post = self.design.activation(state["mlp_pre"])
-        if not self.gated:
+    def neurons(self, pre: Tensor, pre_linear: Tensor | None) -> Tensor:
+        """It may write over `pre`."""
+        post = self.design.activation(pre)
+        if pre_linear is None:
             return post
-        post = post * state["mlp_pre_linear"]
-        return post if self.b_in is None else post.add_(self.b_in)
+        return post.mul_(pre_linear) if self.b_in is None else post.mul_(pre_linear).add_(self.b_in)
 
     def think(self, x: Stream) -> State:
         normalised = self.ln2(x)
         state = {"mlp_pre": self.pre(normalised)}
         if self.gated:
             state["mlp_pre_linear"] = self.pre_linear(normalised)
-        return state | {"mlp_post": self.neurons(state)}
+        return state
 
-    def after_mlp(self, x: Stream) -> Stream:
-        return self.out(self.think(x)["mlp_post"], x)
+    def add_mlp(self, x: Stream) -> Stream:
+        state = self.think(x)
+        return self.out(self.neurons(state["mlp_pre"], state.get("mlp_pre_linear")), x)
 
     def advance(self, x: Stream, earlier: tuple[Heads, Heads] | None, start: int) -> Stream:
-        """The block's output from `start` on, given its input from there on."""
+        """The block's output from `start` on, written over its input from there on."""
         normalised = self.ln1(x)
         q, k, v = (self.heads(linear, normalised) for linear in (self.q, self.k, self.v))
         if earlier:
-            k, v = (
-                torch.cat([old[:, :start], new], 1)
-                for old, new in zip(earlier, (k, v), strict=True)
-            )
-        return self.after_mlp(self.write(self.attend(q, k, v).flatten(2), x))
+            k, v = _after(earlier[0], start, k), _after(earlier[1], start, v)
+        return self.add_mlp(self.write(self.attend(q, k, v).flatten(2), x))
 
     def finish(self, x: Stream, at: Int[Tensor, "game 1"]) -> Float[Tensor, "game 1 d"]:
         """The block's output at one place in each game."""
@@ -183,7 +182,7 @@ class _Block:
             mixed = scores.masked_fill(~seen, -torch.inf).softmax(-1) @ normalised
             z = torch.einsum("bhd,dhc->bhc", mixed, w_v).flatten(1)[:, None]
             z = z if self.v.bias is None else z + self.v.bias
-        return self.after_mlp(self.write(z.flatten(2), _at(x, at)))
+        return self.add_mlp(self.write(z.flatten(2), _at(x, at)))
 
 
 def _seen(places: slice | Tensor, n_pos: int, device: torch.device) -> Tensor:
@@ -222,6 +221,7 @@ class FastForward:
             if pattern:
                 state["pattern"] = block.pattern(q, k)
             state |= block.think(state["resid_mid"])
+            state["mlp_post"] = block.neurons(state["mlp_pre"].clone(), state.get("mlp_pre_linear"))
             state["mlp_out"] = block.out(state["mlp_post"])
             x = state["resid_post"] = state["resid_mid"] + state["mlp_out"]
             yield state
@@ -236,34 +236,60 @@ class FastForward:
         state: State,
         layer: int,
         kind: str,
-        new: Tensor,
+        news: Sequence[Tensor],
         at: Int[Tensor, "game 1"] | None,
         earlier: Earlier | None,
-    ) -> Float[Tensor, "game pos vocab"] | None:
-        """The logits of a run with `new` at one site: everywhere, or `at` one place in each game.
+    ) -> list[Float[Tensor, "game pos vocab"] | None]:
+        """The logits with each of `news` at one site: everywhere, or `at` one place in each game.
 
-        Earlier layers are not run again, nor are earlier positions if `earlier` is given. It is
-        None if nothing has changed.
+        The runs go through as one batch. Earlier layers are not run again, nor are earlier
+        positions if `earlier` is given. Where nothing has changed, the result is None.
         """
-        changed = (new != state[kind]).flatten(2).any(2).any(0).tolist()
-        if True not in changed:
-            return None
+        changes = [_changes(new, state[kind]) for new in news]
+        if not (moved := [i for i, changed in enumerate(changes) if True in changed]):
+            return [None] * len(news)
+        entries, streams = zip(
+            *(_stream(self._blocks[layer], state, kind, news[i]) for i in moved), strict=True
+        )
+        start = min(changes[i].index(True) for i in moved) if earlier else 0
+        at = None if at is None else at.repeat(len(moved), 1)
+        logits = self._onward(torch.cat(streams), layer, entries[0], at, earlier, start)
+        found = dict(zip(moved, logits.chunk(len(moved)), strict=True))
+        return [found.get(i) for i in range(len(news))]
+
+    def _onward(
+        self,
+        x: Stream,
+        layer: int,
+        entry: str,
+        at: Tensor | None,
+        earlier: Earlier | None,
+        start: int,
+    ) -> Float[Tensor, "game pos vocab"]:
+        """From the stream `entry` of a layer to the logits. It writes over `x`."""
         block, last = self._blocks[layer], len(self._blocks) - 1
-        entry, x = _stream(block, state, kind, new)
         first = layer + (entry != "resid_pre")
         if first > last:
             x = x if at is None else _at(x, at)
-            return self.logits(block.after_mlp(x) if entry == "resid_mid" else x)
-        start = changed.index(True) if earlier else 0
-        x = block.after_mlp(x[:, start:]) if entry == "resid_mid" else x[:, start:]
+            return self.logits(block.add_mlp(x) if entry == "resid_mid" else x)
+        x = x[:, start:].contiguous()
+        x = block.add_mlp(x) if entry == "resid_mid" else x
         for later in range(first, last + (at is None)):
             before = earlier.keys_and_values[later] if earlier and start else None
             x = self._blocks[later].advance(x, before, start)
         if earlier and start:
-            x = torch.cat(
-                [(earlier.last_output if at is None else earlier.last_input)[:, :start], x], 1
-            )
+            x = _after(earlier.last_output if at is None else earlier.last_input, start, x)
         return self.logits(x if at is None else self._blocks[last].finish(x, at))
+
+
+def _changes(new: Tensor, old: Tensor) -> list[bool]:
+    """For each position, whether any game differs there."""
+    return ((new - old).flatten(2).abs_().sum(2) != 0).any(0).tolist()
+
+
+def _after(old: Tensor, start: int, new: Tensor) -> Tensor:
+    """`new` may hold several runs of the games of `old`."""
+    return torch.cat([torch.cat([old[:, :start]] * (len(new) // len(old))), new], 1)
 
 
 def _stream(block: _Block, state: State, kind: str, new: Tensor) -> tuple[str, Stream]:
@@ -275,7 +301,11 @@ def _stream(block: _Block, state: State, kind: str, new: Tensor) -> tuple[str, S
     elif kind == "pattern":
         kind, new = "z", torch.einsum("bqhk,bkhc->bqhc", new, block.for_each_head(state["v"]))
     elif kind in ("mlp_pre", "mlp_pre_linear"):
-        kind, new = "mlp_post", block.neurons(state | {kind: new})
+        edited = state | {kind: new}
+        kind, new = (
+            "mlp_post",
+            block.neurons(edited["mlp_pre"].clone(), edited.get("mlp_pre_linear")),
+        )
     entry = "resid_mid" if kind in ("z", "attn_out") else "resid_post"
     change = (new - state[kind]).flatten(2)
     if kind in ("attn_out", "mlp_out"):
@@ -283,4 +313,4 @@ def _stream(block: _Block, state: State, kind: str, new: Tensor) -> tuple[str, S
     used = (change.flatten(0, 1).abs().amax(0) != 0).nonzero()[:, 0].tolist() or [0]
     columns = slice(used[0], used[-1] + 1)  # one head's, as a rule
     weight = (block.write if kind == "z" else block.out).weight
-    return entry, _Linear(weight[columns])(change[..., columns], state[entry])
+    return entry, _Linear(weight[columns])(change[..., columns], state[entry].clone())

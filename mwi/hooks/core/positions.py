@@ -45,7 +45,7 @@ def parse(pos: Positions, n_games: int, width: int, *, one_each: bool = False) -
         if given.shape == (n_games,) and n_games > 1:
             meaning = "one position for each game" if one_each else "all of them in every game"
             inputs.warn(
-                f"pos lists {n_games} positions for {n_games} games, and here that means {meaning}. "
+                f"pos lists {n_games} positions for {n_games} games, which here means {meaning}. "
                 "A mask [game, pos], such as text.last(), means the same in every tool."
             )
         per_game = one_each and given.ndim < 2

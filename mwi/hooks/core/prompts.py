@@ -183,7 +183,7 @@ def _read(model: Any, given: Any, mask: Any) -> Prompts:
         tokens, real = inputs.checked(model, given)
     else:
         tokens, real = _tokens_and_mask(model, given, mask)
-    arrays = (np.require(tokens, requirements="CW"), np.require(real, bool, "CW"))
+    arrays = (np.require(tokens, requirements=["C", "W"]), np.require(real, bool, ["C", "W"]))
     return Prompts(torch.from_numpy(arrays[0]), torch.from_numpy(arrays[1]), model)
 
 

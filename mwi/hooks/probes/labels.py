@@ -144,7 +144,9 @@ class Labelled:
                 target = _moved(target, self.mask[rows], self.mask[own])
             known = torch.from_numpy(target.mask & self.mask[own]).to(acts.device)
             # Small integers cross to the device as they are, and are widened there.
-            values = torch.from_numpy(np.require(target.values, requirements="CW")).to(acts.device)
+            values = torch.from_numpy(np.require(target.values, requirements=["C", "W"])).to(
+                acts.device
+            )
             blank = ~known.reshape(*known.shape, *[1] * (values.ndim - 2))
             values = values.masked_fill(blank, 0)
             values = values.long() if target.kind == "classes" else values.double()
