@@ -44,6 +44,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.patching
 	$(BIN)/python -m benchmarks.probing
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.sweep_memory
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.poker
 	$(BIN)/python -m benchmarks.training_step

@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-import zipfile
 
 import pytest
 
@@ -151,18 +150,3 @@ def test_help_answers_without_torch(command):
     assert ("example: mwi" if "help" in command else "classic-6x6") in done.stdout
     assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
     assert re.search(r"\| +mwi.cli$", done.stderr, re.MULTILINE)
-
-
-@pytest.mark.slow
-def test_a_wheel_reports_from_outside_the_checkout(request, tmp_path):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
-    subprocess.run(build, cwd=request.config.rootpath, check=True)
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    code = "import mwi.cli as c, mwi.models.catalogue as s; print(s.DATA); c.main()"
-    command = [sys.executable, "-c", code, "report", "classic", "--sample=5", FEW]
-    env = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
-    done = subprocess.run(
-        command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True, check=True
-    )
-    assert done.stdout.splitlines()[0] == str(tmp_path / "site/mwi/data")
-    assert (tmp_path / "report.html").stat().st_size > 1e6

@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -18,13 +19,13 @@ def test_a_tutorial_runs(path, tmp_path, monkeypatch):
     from IPython.core.interactiveshell import InteractiveShell
     from IPython.utils.capture import capture_output
 
-    if "openai-community/gpt2" in path.read_text("utf-8"):
+    for name in re.findall(r'from_pretrained\(\\"([^\\]+)', path.read_text("utf-8")):
         from huggingface_hub import hf_hub_download
 
         try:
-            hf_hub_download("openai-community/gpt2", "model.safetensors")
+            hf_hub_download(name, "model.safetensors")
         except Exception as error:
-            pytest.skip(f"GPT-2 cannot be downloaded: {error}")
+            pytest.skip(f"{name} cannot be downloaded: {error}")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     monkeypatch.setattr("plotly.io.renderers.default", "plotly_mimetype")

@@ -282,7 +282,7 @@ def test_dropout_is_off_in_a_bridge_of_a_model_in_training(clean):
 
 
 def test_a_hooked_transformer_counts_positions_through_its_cache(clean):
-    model = families.hooked_transformer()
+    model = families.hooked_transformer(positional_embedding_type="rotary", n_ctx=32)
     options, wanted = {"do_sample": False, "stop_at_eos": False, "verbose": False}, clean
     with mwi.steer(model, layer=0, direction=5 * V, pos=slice(1, 8, 6)):
         made = model.generate(clean, 5, **options)

@@ -85,7 +85,7 @@ def test_sentences_of_unequal_length_give_what_each_gives_alone(kind):
         return
     with pytest.warns(UserWarning, match="game 0 seems to be padded"):
         mwi.activations(model, model.to_tokens(TEXTS), layers=[0])
-    end = -1 if kind == "bridge" else tokens[0].shape[1] - 1  # a Bridge pads strings on the left
+    end = tokens[0].shape[1] - 1
     with mwi.steer(model, layer=4, site="mlp_out", mode="scale", strength=0, pos=-1):
         together, alone = model(TEXTS)[0, end], model(TEXTS[0])[0, -1]
     torch.testing.assert_close(together.log_softmax(0), alone.log_softmax(0), atol=2e-3, rtol=0)

@@ -73,7 +73,11 @@ class Chooser:
         parsed = self._parse(*(batch.text.mask.shape if batch else real.shape))
         if batch and isinstance(parsed, Tensor):
             parsed = _of_batch(parsed, batch, real)
-        if "mask" not in facts and n_games > 1 and positions.counts_from_the_end(parsed):
+        if (
+            not {"mask", "strings"} & facts.keys()
+            and n_games > 1
+            and positions.counts_from_the_end(parsed)
+        ):
             self._warn_of_padding(facts)
         found = positions.chosen(parsed, real, growing=growing)[:, -n_pos:]
         if not positions.is_mask(parsed):
@@ -96,11 +100,10 @@ class Chooser:
         return self._call if point.name in _BEFORE_THE_BLOCKS else self._call | self._block
 
     def _real(self, facts: dict[str, Any], n_games: int, total: int) -> Bool[Tensor, "game total"]:
-        given = facts.get("given")
         if "mask" in facts:
             real = facts["mask"].cpu() != 0
-        elif isinstance(given, list) and n_games > 1:  # TransformerLens pads these strings itself
-            real = prompts.whole(self._model, given).mask
+        elif "strings" in facts and n_games > 1:  # TransformerLens pads these strings itself
+            real = prompts.whole(self._model, facts["strings"]).mask
             real = real.flip(1) if self._model.tokenizer.padding_side == "left" else real
         else:
             return torch.ones(n_games, total, dtype=torch.bool)
@@ -134,7 +137,7 @@ class Chooser:
             if isinstance(given, Tensor) and given.ndim == 2 and not given.is_floating_point():
                 self._call |= {"given": given, "shape": given.shape}
             elif isinstance(given, list) and hasattr(module, "to_tokens"):
-                self._call["given"] = given
+                self._call["strings"] = given
         self._call |= _mask_of(kwargs)
         for cache in kwargs.values():
             if hasattr(cache, "get_seq_length"):
