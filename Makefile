@@ -42,6 +42,7 @@ tutorials: $(VENV)/.dev
 benchmark: $(VENV)/.dev
 	$(PIP) nnsight stable-baselines3
 	$(BIN)/python -m benchmarks.patching
+	$(BIN)/python -m benchmarks.edges
 	$(BIN)/python -m benchmarks.probing
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.sweep_memory

@@ -11,7 +11,21 @@ if TYPE_CHECKING:
     from mwi.evaluation import Evaluation as Evaluation
     from mwi.evaluation import evaluate as evaluate
     from mwi.explorer.widget import explore as explore
+    from mwi.hooks.circuits.circuit import Circuit as Circuit
+    from mwi.hooks.circuits.circuit import circuit as circuit
+    from mwi.hooks.circuits.circuit import load_circuit as load_circuit
+    from mwi.hooks.circuits.cutting import ablate_edges as ablate_edges
+    from mwi.hooks.circuits.decomposition import Decomposition as Decomposition
+    from mwi.hooks.circuits.decomposition import decompose as decompose
+    from mwi.hooks.circuits.edge_scores import EdgeScores as EdgeScores
+    from mwi.hooks.circuits.edges import patch_edges as patch_edges
     from mwi.hooks.circuits.effects import Effects as Effects
+    from mwi.hooks.circuits.faithfulness import Faithfulness as Faithfulness
+    from mwi.hooks.circuits.faithfulness import FaithfulnessCurve as FaithfulnessCurve
+    from mwi.hooks.circuits.faithfulness import faithfulness as faithfulness
+    from mwi.hooks.circuits.faithfulness import faithfulness_curve as faithfulness_curve
+    from mwi.hooks.circuits.logit_lens import LogitLens as LogitLens
+    from mwi.hooks.circuits.logit_lens import logit_lens as logit_lens
     from mwi.hooks.circuits.patching import ablate as ablate
     from mwi.hooks.circuits.patching import patch as patch
     from mwi.hooks.circuits.paths import path_patch as path_patch
@@ -28,6 +42,8 @@ if TYPE_CHECKING:
     from mwi.hooks.core.wrapping import wrap as wrap
     from mwi.hooks.features.dictionaries import DictionaryScore as DictionaryScore
     from mwi.hooks.features.dictionaries import score_dictionary as score_dictionary
+    from mwi.hooks.features.neurons import Neuron as Neuron
+    from mwi.hooks.features.neurons import neuron as neuron
     from mwi.hooks.geometry.alignment import Alignment as Alignment
     from mwi.hooks.geometry.alignment import align as align
     from mwi.hooks.geometry.alignment import procrustes as procrustes
@@ -74,11 +90,18 @@ __version__ = "0.5.0"
 
 _MODULES = {
     "Alignment": "hooks.geometry.alignment",
+    "Circuit": "hooks.circuits.circuit",
+    "Decomposition": "hooks.circuits.decomposition",
     "DictionaryScore": "hooks.features.dictionaries",
+    "EdgeScores": "hooks.circuits.edge_scores",
     "EditScore": "scoring.board_edits",
     "Effects": "hooks.circuits.effects",
     "Episodes": "worlds.base",
     "Evaluation": "evaluation",
+    "Faithfulness": "hooks.circuits.faithfulness",
+    "FaithfulnessCurve": "hooks.circuits.faithfulness",
+    "LogitLens": "hooks.circuits.logit_lens",
+    "Neuron": "hooks.features.neurons",
     "Probe": "hooks.probes.probe",
     "ProbeEvaluation": "hooks.probes.held_out",
     "ProbeScore": "hooks.probes.probe_score",
@@ -91,17 +114,22 @@ _MODULES = {
     "Target": "worlds.base",
     "World": "worlds.base",
     "ablate": "hooks.circuits.patching",
+    "ablate_edges": "hooks.circuits.cutting",
     "activation_metric": "hooks.core.usual_metrics",
     "activations": "hooks.core.activations",
     "align": "hooks.geometry.alignment",
     "check_sites": "hooks.core.checks",
+    "circuit": "hooks.circuits.circuit",
     "cka": "hooks.geometry.similarity",
     "cross_probe": "hooks.steering.responses",
+    "decompose": "hooks.circuits.decomposition",
     "dose_response": "hooks.steering.responses",
     "edit": "hooks.core.edits",
     "evaluate": "evaluation",
     "evaluate_probe": "hooks.probes.held_out",
     "explore": "explorer.widget",
+    "faithfulness": "hooks.circuits.faithfulness",
+    "faithfulness_curve": "hooks.circuits.faithfulness",
     "fit_probe": "hooks.probes.training",
     "intervene": "hooks.steering.interventions",
     "kl_divergence": "hooks.core.usual_metrics",
@@ -109,12 +137,16 @@ _MODULES = {
     "load": "models.loading",
     "load_agent": "models.agent_loader",
     "load_bridge": "models.loading",
+    "load_circuit": "hooks.circuits.circuit",
     "load_probe": "hooks.probes.stored",
     "load_study": "studies.findings",
     "logit_difference": "hooks.core.usual_metrics",
+    "logit_lens": "hooks.circuits.logit_lens",
     "mean_difference": "hooks.steering.directions",
     "mixture": "worlds.othello.names",
+    "neuron": "hooks.features.neurons",
     "patch": "hooks.circuits.patching",
+    "patch_edges": "hooks.circuits.edges",
     "path_patch": "hooks.circuits.paths",
     "principal_angles": "hooks.geometry.similarity",
     "procrustes": "hooks.geometry.alignment",

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from mwi import stats
 from mwi.choices import require_one_of
 from mwi.store import Format, write_bytes
 
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 FORMAT = Format("mwi-study", version=1, fields={"name": str, "title": str, "panels": list})
-_CHARTS = ("curves", "bars", "points", "heatmap", "signed_heatmap")
+_CHARTS = ("curves", "bars", "points", "heatmap", "signed_heatmap", "boards", "circuit")
+_MOST_ROWS_SHOWN = 100
 _INTERVALS = " The columns low and high are a 95% interval over games."
 
 
@@ -65,6 +67,15 @@ def grid(
 ) -> Panel:
     axes = {"x": x, "y": y, "centre": centre, "title": title}
     return Panel(key, about, df, "signed_heatmap", axes)
+
+
+def by_feature(key: str, about: str, df: pd.DataFrame, *, by: str, title: str) -> Panel:
+    """As boards if the features are named as squares, such as d3, and otherwise as a grid."""
+    if df["feature"].str.fullmatch("[a-h][1-8]").mean() > 0.9 and df["feature"].nunique() > 30:
+        return Panel(key, about, df, "boards", {"by": by, "title": title})
+    # A grid takes one value for each name, and two tokens may read alike.
+    df = df.assign(feature=df["feature"] + df.groupby([by, "feature"]).cumcount().map(" ".__mul__))
+    return grid(key, about, df, x="feature", y=by, title=title)
 
 
 def as_stored(
@@ -149,6 +160,52 @@ class Result(ABC):
     def _repr_html_(self) -> str:
         caption, table, options = self._shown()
         return f'<p style="max-width: 48em">{escape(caption)}</p>{table.to_html(**options)}'
+
+
+class Tables(Result):
+    """A result that has several named tables, each with a sentence and perhaps a figure."""
+
+    title: str
+    _panels: Sequence[Panel]
+
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """Each of the tables, by its name."""
+        return {panel.key: panel.df for panel in self._panels}
+
+    @property
+    def df(self) -> pd.DataFrame:
+        """All the tables in one, told apart by the column `table`."""
+        return stats.stack(self.tables, "table")
+
+    @property
+    def caption(self) -> str:
+        """The title, and a sentence on each of its tables."""
+        return "\n".join([self.title, *(f"{p.key}: {p.about}" for p in self._panels)])
+
+    def plot(self, table: str | None = None) -> Figure:
+        """Draw one of the tables, and return the plotly figure.
+
+        Args:
+            table: A key of `tables`. The default is the first table that has a figure.
+        """
+        drawn = {panel.key: panel for panel in self._panels if panel.axes}
+        if not drawn or table not in (None, *drawn):
+            raise ValueError(f"no figure for {table!r}; there are figures for {', '.join(drawn)}")
+        return drawn[table or next(iter(drawn))].plot()
+
+    def _figure(self) -> Panel:
+        return next((panel for panel in self._panels if panel.axes), self._panels[0])
+
+    def __repr__(self) -> str:
+        return f"<{self.title}: {', '.join(self.tables)}>"
+
+    def _repr_html_(self) -> str:
+        """The summaries; the tables behind figures are long."""
+        short = [p for p in self._panels if not p.axes and len(p.df) <= _MOST_ROWS_SHOWN]
+        shown = short or self._panels
+        parts = (f"<p>{escape(panel.about)}</p>{panel.df.to_html(index=False)}" for panel in shown)
+        return f"<h4>{escape(self.title)}</h4>{''.join(parts)}"
 
 
 def _as_text(cell: object) -> object:

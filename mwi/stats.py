@@ -34,7 +34,9 @@ def bootstrap(
         draws = [
             resampled(rng.multinomial(n, chances, _CHUNK)) for _ in range(_RESAMPLES // _CHUNK)
         ]
-        ends = np.nanpercentile(np.concatenate(draws), [2.5, 97.5], axis=0)
+        every = np.concatenate(draws)
+        percentile = np.nanpercentile if np.isnan(every).any() else np.percentile  # far quicker
+        ends = percentile(every, [2.5, 97.5], axis=0)
         return np.concatenate([resampled(np.ones((1, n))), ends if n > 1 else ends * np.nan])
 
 
@@ -92,6 +94,23 @@ class Tally:
 
     def __getitem__(self, name: str) -> Num[np.ndarray, "game ..."]:
         return self._sums[name][: self.games]
+
+
+def f1_and_balanced_accuracy(
+    hits: np.ndarray, said: np.ndarray, true: np.ndarray, n: np.ndarray
+) -> Float[np.ndarray, "2 ..."]:
+    """Of a detector that `said` yes so often, where yes was `true` in so many of `n` cases."""
+    return np.stack([2 * hits / (said + true), (hits / true + 1 - (said - hits) / (n - true)) / 2])
+
+
+def errors(estimate: Float[np.ndarray, " n"], exact: Float[np.ndarray, " n"]) -> dict[str, float]:
+    with np.errstate(all="ignore"):
+        return {
+            "max": float(abs(estimate - exact).max()),
+            "mean": float(abs(estimate - exact).mean()),
+            "relative": float(np.linalg.norm(estimate - exact) / np.linalg.norm(exact)),
+            "correlation": float(np.corrcoef(estimate, exact)[0, 1]) if len(exact) > 1 else np.nan,
+        }
 
 
 def stack(tables: Mapping[str, pd.DataFrame], column: str) -> pd.DataFrame:

@@ -66,7 +66,9 @@ def _laid_out(value: Any, indent: str = "") -> str:
     """Indented JSON in which each row of a table takes one line, so that a diff can be read."""
     inner = indent + "  "
     if isinstance(value, dict) and value:
-        lines = [f"{json.dumps(str(key))}: {_laid_out(item, inner)}" for key, item in value.items()]
+        table = all(map(_is_row, value.values()))
+        items = (_compact(item) if table else _laid_out(item, inner) for item in value.values())
+        lines = [f"{json.dumps(str(key))}: {item}" for key, item in zip(value, items, strict=True)]
         ends = "{}"
     elif isinstance(value, list) and value and not all(isinstance(x, Real) for x in value):
         lines = [_compact(item) if _is_row(item) else _laid_out(item, inner) for item in value]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mwi import inputs
 from mwi.explorer.positions import Position
-from mwi.explorer.tokens import Edit, Run, Tokens
-from mwi.explorer.view import Control, Panel, call, chart, rounded, text
+from mwi.explorer.tokens import Run, Tokens
+from mwi.explorer.view import Control, Edit, Panel, call, chart, rounded, text
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.steering.directions import mean_difference
 from mwi.hooks.steering.interventions import intervene
@@ -59,7 +59,7 @@ class Boards(Tokens):
     def click(self, panel: str, index: int) -> None:
         if panel == "probed":
             self._edit(index)
-        elif panel == "tokens":
+        elif panel in ("tokens", "nodes", "edges"):
             super().click(panel, index)
         else:
             self._play(index)
@@ -77,6 +77,7 @@ class Boards(Tokens):
         if self.settings["edits"]:
             said += " of the edited board"
         panels += [text(f"{said}.{self._dispute(run)}"), self._strip(run)]
+        panels += self._circuit_panels(run, charted=False)
         return [*panels, self._belief(run)] if self._mixed else panels
 
     def plot(self) -> Figure:
@@ -253,7 +254,11 @@ class Boards(Tokens):
                 "elsewhere": elsewhere.tolist(),
             },
         ]
-        if run.attention is not None:
+        if written := self._written(run):
+            raised = np.maximum(written[1][now.tokens], 0) * (now.tokens != PAD)
+            shown = {"name": "written", "title": written[0], "shade": rounded(raised)}
+            boards.append(true | shown | {"hint": "shaded where it raises a move"})
+        elif run.attention is not None:
             attended = {
                 "name": "attention",
                 "title": self._attention_title(),

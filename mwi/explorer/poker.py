@@ -31,7 +31,7 @@ class Hand(Tokens):
             name: probe.decode(run.acts[probe.site])[layer, 0].numpy()
             for name, probe in probes.items()
         }
-        panels = [self._strip(run), self._prediction(run)]
+        panels = [self._strip(run), self._prediction(run), *self._circuit_panels(run)]
         if len(turns := np.flatnonzero(truth["equity"].mask[0])):
             series = {
                 "truth": (truth["equity"].values[0, turns], theme.TRUTH),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,8 +14,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs
+from mwi.choices import require_one_of
+from mwi.explorer.circuit import CircuitPanel
 from mwi.explorer.forward import forward
-from mwi.explorer.view import Control, Panel, View, call, chart, inside, rounded
+from mwi.explorer.view import Control, Edit, Panel, View, call, chart, inside, rounded
 from mwi.hooks.core import edits, prompts, sites
 from mwi.hooks.core.sites import Hookable, Point
 from mwi.hooks.probes.probe import Probe
@@ -28,11 +30,6 @@ from mwi.worlds.base import FIT_SEED, Episodes
 
 _SHOWN_TOKENS = 8
 _FIT_TOKENS = 12_000
-
-
-class Edit(NamedTuple):
-    block: AbstractContextManager[None]
-    code: str
 
 
 class Run(NamedTuple):
@@ -52,6 +49,7 @@ class Tokens(View):
         source: str | os.PathLike[str] | None,
         probe: Probe | None,
         direction: Tensor | ArrayLike | None,
+        circuit: CircuitPanel | None,
     ) -> None:
         super().__init__()
         self.model, self.games, self.source = (
@@ -66,6 +64,8 @@ class Tokens(View):
         self._given_direction = None if direction is None else edits.finite(direction, "direction")
         self._patterns, self._heads = (self._points(site) for site in ("pattern", "z"))
         self.settings = {"game": 0, "head_layer": 0, "head": 0, "scale": 1.0, "steer": 0.0}
+        self._circuit = circuit
+        self.settings |= {"off": [], "node": ""}
         self.line: list[int] = []
         self._open(0)
 
@@ -91,16 +91,26 @@ class Tokens(View):
             self.line = self._checked(value)
             self.settings["move"] = len(self.line)
             return
+        if self._circuit and name in ("off", "node"):
+            self._set_in_circuit(self._circuit, name, value)
+            return
         super().set(name, value)
+        if name in ("head_layer", "head") and self._circuit:
+            self.settings["node"] = "a{head_layer}.h{head}".format_map(self.settings)
         if name == "game":
             self._open(self.settings["game"])
 
     def click(self, panel: str, index: int) -> None:
-        self.set("move", index + 1)
+        if self._circuit and panel == "nodes":
+            self.set("node", self._circuit.nodes[index])
+        elif self._circuit and panel == "edges":
+            self.set("off", sorted({*self.settings["off"]} ^ {self._circuit.edges[index]}))
+        else:
+            self.set("move", index + 1)
 
     def panels(self) -> list[Panel]:
         run = self._run()
-        return [self._strip(run), self._prediction(run)]
+        return [self._strip(run), self._prediction(run), *self._circuit_panels(run)]
 
     def code(self) -> str:
         lines = ["import torch", "", "import mwi", ""]
@@ -122,6 +132,10 @@ class Tokens(View):
         )
         given = {"probe": self._given_probe, "direction": self._given_direction}
         passed = [f"{name}={name}" for name, value in given.items() if value is not None]
+        if self._circuit:
+            lines.append("# `circuit` is the one that you gave to explore.")
+            partner = self._circuit.partner(self.settings["game"])
+            passed += ["circuit=circuit", f"corrupt={partner and [partner]}"]
         return "\n".join(
             [
                 *lines,
@@ -145,7 +159,38 @@ class Tokens(View):
         return text.tokens[0, text.mask[0]].tolist()
 
     def _state(self) -> dict[str, Any]:
-        return {name: self.settings[name] for name in self.controls()}
+        chosen = [name for name in ("off", "node") if self.settings[name]]
+        return {name: self.settings[name] for name in [*self.controls(), *chosen]}
+
+    def _set_in_circuit(self, circuit: CircuitPanel, name: str, value: Any) -> None:
+        if name == "off":
+            self.settings["off"] = [circuit.graph.edges[i] for i in circuit.graph.numbers(value)]
+            return
+        require_one_of(value, circuit.graph.nodes, "node")
+        layer, _, head = value[1:].partition(".h")
+        if head:
+            self.settings |= {"head_layer": int(layer), "head": int(head)}
+        elif value[0] == "m" and "layer" in self.settings:
+            self.settings["layer"] = int(layer)
+        self.settings["node"] = value
+
+    def _written(self, run: Run) -> tuple[str, Float[np.ndarray, " vocab"]] | None:
+        """If an MLP is chosen in the circuit, a title and what it adds to each logit."""
+        if not self._circuit or not (node := self.settings["node"]).startswith("m"):
+            return None
+        added = self._circuit.written(run.acts["mlp_out"][int(node[1:]), 0, -1])
+        return f"what {node} adds to the logits", added
+
+    def _circuit_panels(self, run: Run, *, charted: bool = True) -> list[Panel]:
+        if not self._circuit:
+            return []
+        panels = [self._circuit.panel(self.settings["off"], self.settings["node"])]
+        if charted and (written := self._written(run)):
+            title, added = written
+            top = np.argsort(-abs(added))[:_SHOWN_TOKENS]
+            series = {"share of the largest": (added[top], theme.MODEL)}
+            panels.append(chart(title, self._names(top.tolist()), series))
+        return panels
 
     def _points(self, site: str) -> list[Point]:
         try:
@@ -174,6 +219,8 @@ class Tokens(View):
         layer, head, scale, strength = (
             self.settings[k] for k in ("head_layer", "head", "scale", "steer")
         )
+        if self._circuit and self.settings["off"]:  # first, as it needs a model with no hook
+            yield self._circuit.cut(self.settings["off"], self.settings["game"], self.prefix)
         if scale != 1:
             options = {"layer": layer, "head": head, "mode": "scale", "strength": scale}
             yield Edit(steer(self.model, **options), call("mwi.steer", "model", **options))
@@ -192,6 +239,8 @@ class Tokens(View):
     def _run(self, *probes: Probe) -> Run:
         blocks = [edit.block for edit in self._edits()]
         sites_read, settings = {probe.site for probe in probes}, self.settings
+        if settings["node"].startswith("m"):
+            sites_read.add("mlp_out")
         pattern = self._patterns[settings["head_layer"] :][:1]
         logits, acts, patterns = forward(self.model, self.prefix, blocks, sites_read, pattern)
         attention = patterns[0][0, -1, settings["head"]].cpu().float().numpy() if patterns else None

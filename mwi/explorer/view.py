@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 Panel: TypeAlias = dict[str, Any]
-"""Its `kind` is one that `widget.js` draws: board, tokens, chart or text."""
+"""Its `kind` is one that `widget.js` draws: board, tokens, circuit, chart or text."""
 
 
 class Control(NamedTuple):
@@ -42,6 +43,11 @@ class Control(NamedTuple):
             kind = "a whole number" if whole else "a number"
             raise ValueError(f"{name} is {value!r}; use {kind} from {self.low} to {self.high}")
         return int(float(value)) if whole else float(value)
+
+
+class Edit(NamedTuple):
+    block: AbstractContextManager[None]
+    code: str
 
 
 class View(ABC):

@@ -2,7 +2,7 @@
 
 const SVG = "http://www.w3.org/2000/svg";
 const SHAPES = new Set(["svg", "g", "rect", "circle", "path", "text", "title"]);
-const KEY = { probs: "predicted (area)", legal: "legal", elsewhere: "legal in another variant", wrong: "probe wrong", edited: "edited", shade: "attention" };
+const KEY = { probs: "predicted (area)", legal: "legal", elsewhere: "legal in another variant", wrong: "probe wrong", edited: "edited", shade: "attention, or a raised logit" };
 
 function make(tag, attributes = {}, ...children) {
   const element = SHAPES.has(tag) ? document.createElementNS(SVG, tag) : document.createElement(tag);
@@ -87,6 +87,22 @@ function drawTokens(panel) {
     return make("button", { ...look, "data-index": i, title: `${i + 1}: ${percent(share)}` }, name);
   });
   return make("div", { class: "tokens", "data-panel": "tokens" }, make("small", {}, panel.title), ...chips);
+}
+
+function drawCircuit(panel) {
+  const edges = panel.edges.map((edge, i) => {
+    const d = `M${edge.points.join("L")}`;
+    const look = { class: `edge ${edge.off ? "off" : ""} ${edge.negative ? "negative" : ""}`, stroke: edge.colour, "stroke-width": edge.width };
+    const tip = make("title", {}, edge.tip + (edge.off ? " (off)" : ""));
+    return make("g", { "data-index": i, "data-edge": edge.name }, tip, make("path", { d, class: "reach" }), make("path", { d, ...look }));
+  });
+  const nodes = panel.nodes.map((node, i) => {
+    const box = make("rect", { x: -27, y: -11, width: 54, height: 22, rx: 4, class: node.chosen ? "chosen" : "" });
+    return make("g", { "data-index": i, "data-node": node.name, transform: `translate(${node.at})` }, box, make("text", { y: 4.5 }, node.name));
+  });
+  const key = [...panel.key, ["switched off", "var(--wrong)"]].map(([name, colour]) => make("span", {}, make("b", { style: `color: ${colour}` }, "━ "), name));
+  const picture = make("svg", { viewBox: `0 0 ${panel.size.join(" ")}` }, make("g", { "data-panel": "edges" }, ...edges.reverse()), make("g", { "data-panel": "nodes" }, ...nodes));
+  return make("figure", { class: "circuit" }, make("figcaption", {}, panel.title), make("small", {}, panel.hint), make("div", { class: "key" }, ...key), picture);
 }
 
 // plotly.js comes from the kernel, so that nothing needs the network.
@@ -189,6 +205,7 @@ function render({ model, el }) {
       ...(of("board").length ? [make("div", { class: "boards" }, ...of("board").map(drawBoard)), drawKey(of("board"))] : []),
       ...of("text").map((panel) => make("p", {}, panel.text)),
       ...of("tokens").map(drawTokens),
+      ...of("circuit").map(drawCircuit),
     ]);
     [status.textContent, code.textContent, root.dataset.serial] = [scene.error, scene.code, scene.serial];
     waiting = false;

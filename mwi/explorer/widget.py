@@ -15,11 +15,13 @@ from torch import Tensor
 
 from mwi import inputs
 from mwi.explorer.agent import Episode
+from mwi.explorer.circuit import CircuitPanel
 from mwi.explorer.othello import Boards
 from mwi.explorer.poker import Hand
 from mwi.explorer.tokens import Tokens
 from mwi.explorer.view import View
-from mwi.hooks.core import sites
+from mwi.hooks.circuits.circuit import Circuit
+from mwi.hooks.core import prompts, sites
 from mwi.hooks.core.sites import Hookable
 from mwi.hooks.probes.probe import Probe
 from mwi.models.loading import load
@@ -79,7 +81,7 @@ class Explorer(anywidget.AnyWidget):
     def _after(self, settings: dict[str, Any], click: tuple[str, int] | None = None) -> str:
         view = copy.copy(self._view)
         view.settings = dict(view.settings)
-        order = ["game", "tokens", "move", "variant"]
+        order = ["game", "tokens", "move", "variant", "node"]
         for name in sorted(settings, key=lambda name: [*order, name].index(name)):
             view.set(name, settings[name])
         if click:
@@ -116,6 +118,8 @@ def explore(
     *,
     probe: Probe | None = None,
     direction: Tensor | ArrayLike | None = None,
+    circuit: Circuit | None = None,
+    corrupt: inputs.Games | None = None,
     **settings: Any,
 ) -> Explorer:
     """Open a live view of a model in JupyterLab, in which each click runs the model again.
@@ -129,6 +133,9 @@ def explore(
         games: The games to step through. By default, twenty are drawn from the model's world.
         probe: The probe that reads an Othello board, in place of the one kept with the model.
         direction: What a head is steered along: one vector, or `[layer, head, d_head]`.
+        circuit: A `Circuit` to draw, whose nodes can be looked at and whose edges switched off.
+        corrupt: A partner for each game, which gives what an edge carries when it is off. Without
+            these it carries zero.
         **settings: Where the controls start, such as `game`, `move` and `layer`.
 
     Returns:
@@ -144,8 +151,8 @@ def explore(
     loaded: Any = model if source is None else load(source)
     sites.hook_names(loaded)  # refuses a model that has none
     if inputs.size(loaded, "d_observation"):
-        if probe is not None or direction is not None:
-            raise ValueError("an agent is explored without a probe or a direction")
+        if any(given is not None for given in (probe, direction, circuit)):
+            raise ValueError("an agent is explored without a probe, a direction or a circuit")
         played = loaded.play(_EPISODES, steps=_STEPS) if games is None else games
         return Explorer(Episode(loaded, played), settings)
 
@@ -163,4 +170,7 @@ def explore(
     )
     if view is Tokens and probe is not None:
         raise ValueError("probe= goes with games of Othello")
-    return Explorer(view(loaded, games, source, probe, direction), settings)
+    if circuit is None and corrupt is not None:
+        raise ValueError("corrupt= goes with circuit=")
+    panel = circuit and CircuitPanel(loaded, circuit, corrupt, len(prompts.fitted(loaded, games)))
+    return Explorer(view(loaded, games, source, probe, direction, panel), settings)

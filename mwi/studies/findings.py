@@ -5,23 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
-from mwi import stats
-from mwi.results import FORMAT, Panel, Result, as_stored
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
-
-_MOST_ROWS_SHOWN = 100
+from mwi.results import FORMAT, Panel, Tables, as_stored
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Study(Result):
+class Study(Tables):
     """The answer to one question about a model, as several named tables. `study` returns it.
 
     Attributes:
@@ -42,32 +35,6 @@ class Study(Result):
     settings: dict[str, Any]
     _panels: Sequence[Panel]
 
-    @property
-    def tables(self) -> dict[str, pd.DataFrame]:
-        """Each of the study's tables, by its name."""
-        return {panel.key: panel.df for panel in self._panels}
-
-    @property
-    def df(self) -> pd.DataFrame:
-        """All the tables in one, told apart by the column `table`."""
-        return stats.stack(self.tables, "table")
-
-    @property
-    def caption(self) -> str:
-        """The study's question, and a sentence on each of its tables."""
-        return "\n".join([self.title, *(f"{p.key}: {p.about}" for p in self._panels)])
-
-    def plot(self, table: str | None = None) -> Figure:
-        """Draw one of the tables, and return the plotly figure.
-
-        Args:
-            table: A key of `tables`. The default is the first table that has a figure.
-        """
-        drawn = {panel.key: panel for panel in self._panels if panel.axes}
-        if not drawn or table not in (None, *drawn):
-            raise ValueError(f"no figure for {table!r}; there are figures for {', '.join(drawn)}")
-        return drawn[table or next(iter(drawn))].plot()
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole study as JSON, which `load_study` opens.
 
@@ -81,13 +48,6 @@ class Study(Result):
 
     def __repr__(self) -> str:
         return f"<study {self.name}: {', '.join(self.tables)}>"
-
-    def _repr_html_(self) -> str:
-        """The summaries; the tables behind figures are long."""
-        short = [p for p in self._panels if not p.axes and len(p.df) <= _MOST_ROWS_SHOWN]
-        shown = short or self._panels
-        parts = (f"<p>{escape(panel.about)}</p>{panel.df.to_html(index=False)}" for panel in shown)
-        return f"<h4>{escape(self.title)}</h4>{''.join(parts)}"
 
 
 def load_study(path: str | os.PathLike[str]) -> Study:
@@ -116,4 +76,7 @@ def load_study(path: str | os.PathLike[str]) -> Study:
 
 
 def _table(records: Any) -> pd.DataFrame:
-    return pd.DataFrame(records).astype(dict.fromkeys(["value", "low", "high"], float))
+    table = pd.DataFrame(records)
+    return table.astype(
+        {name: float for name in ("value", "score", "low", "high") if name in table}
+    )

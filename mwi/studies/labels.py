@@ -14,6 +14,8 @@ def labels(context: StudyContext) -> list[Panel]:
         raise ValueError(f"{context.world.name} lists no labels to probe; set its label_names")
     games, panels = context.games(TEST_SEED, context.n_fit + context.n), []
     for label in context.world.label_names:
+        if label in ("variant", "posterior") and len(getattr(context.world, "variants", "ab")) < 2:
+            continue  # a world of one variant has nothing to tell apart
         found = evaluate_probe(context.model, games, label, holdout=context.n / len(games))
         y = found.df["metric"].iloc[0]
         panels.append(results.curves(label, found.caption, found.df, x="layer", by="arm", y=y))

@@ -9,6 +9,8 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mwi.viz import theme
+from mwi.viz.graphs import circuit as circuit
+from mwi.viz.squares import boards as boards
 
 _CONTROL_WORDS = (
     "majority",
@@ -54,6 +56,8 @@ def curves(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
         line, used = {"color": colour, "dash": dash}, {*used, colour}
         figure.add_scatter(x=rows[x], y=rows["value"], name=name, legendgroup=name, line=line)
     figure.update_xaxes(title=x, zeroline=False).update_yaxes(title=y_title, hoverformat=".4f")
+    if not pd.api.types.is_numeric_dtype(table[x]):
+        figure.update_xaxes(type="category")
     if x == "layer" and table[x].nunique() <= 16:
         figure.update_xaxes(dtick=1)
     return figure.update_layout(hovermode="x unified")

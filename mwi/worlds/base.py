@@ -234,6 +234,23 @@ class World(ABC):
         array = token_array(tokens, len(self.vocab))
         return Episodes(self, array, np.ones(array.shape, dtype=bool))
 
+    def pairs(
+        self, n: int, seed: int = 0, *, length: int | None = None, pos: int = -1
+    ) -> tuple[Episodes, Episodes]:
+        """Draw pairs of legal games that differ in one token, as clean and corrupt inputs.
+
+        The first of a pair is the start of an ordinary game. It needs `next_token_probs`.
+
+        Args:
+            n: How many pairs.
+            seed: The same seed gives the same pairs.
+            length: The number of tokens in each game. The default is half of `n_ctx`.
+            pos: The position at which they differ, from 1 on. The default is the last.
+        """
+        from mwi.worlds.pairs import any_move
+
+        return any_move(self, n, seed, length, pos)
+
     # The rest is optional. It tells training and scoring what is particular to a world.
 
     @property

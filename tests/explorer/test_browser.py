@@ -20,6 +20,11 @@ CELLS = [
     "    sample = target = None\n"
     "net = torch.nn.Sequential(torch.nn.Embedding(2, 4), torch.nn.Linear(4, 2))\n"
     "mwi.explore(mwi.wrap(net, ['0']), Markup().from_tokens([0, 1]))",
+    "model, world = mwi.load('classic+nomidflip-6x6'), mwi.world('classic+nomidflip-6x6')\n"
+    "pairs = world.pairs(8, settling=True)\n"
+    "own = (world.only_in(name, *pairs) for name in ('nomidflip', 'classic'))\n"
+    "edges = mwi.patch_edges(model, *pairs, mwi.logit_difference(model, *own))\n"
+    "mwi.explore(model, pairs[0], circuit=edges.top(25), corrupt=pairs[1])",
 ]
 
 
@@ -35,7 +40,7 @@ def page(folder):
     with lab.notebook(folder, CELLS) as page:
         errors = []
         page.on("pageerror", lambda error: errors.append(error))
-        page.locator(".mwi-explorer >> nth=3").or_(
+        page.locator(".mwi-explorer >> nth=4").or_(
             page.locator("[data-mime-type$=error]")
         ).first.wait_for()
         yield page
@@ -114,3 +119,15 @@ def test_a_users_token_names_stay_text(page):
     explorer.locator(".xtick >> text=<b>b</b>").wait_for()
     assert explorer.locator(".tokens button").first.text_content().startswith("<img")
     assert page.evaluate("window.hit") is None
+
+
+def test_the_prediction_follows_an_edge_that_is_switched_off(page, folder):
+    explorer = widget(page, 4)
+    before = predicted(explorer)
+    with lab.answered(explorer):
+        explorer.locator("[data-edge='m6->m7'] .reach").dispatch_event("click")
+    assert abs(predicted(explorer) - before).max() > 0.005
+    with lab.answered(explorer):
+        explorer.locator("[data-node=m6]").click()
+    assert "m6" in explorer.locator("[data-panel=written] figcaption").text_content()
+    explorer.screenshot(path=folder / "circuit.png")

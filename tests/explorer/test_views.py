@@ -188,3 +188,24 @@ def test_the_view_follows_the_users_own_hooks_and_new_weights(games):
     with torch.no_grad():
         model.blocks[1].attn.W_V.zero_()
     assert agrees()
+
+
+def test_an_edge_is_switched_off_and_a_node_looked_at(mixed):
+    clean, corrupt = mwi.world("classic+nomidflip-6x6").pairs(2)
+    circuit = mwi.circuit(mixed, ["m7->logits", "m5->a6.h5<v>"])
+    explorer = mwi.explore(mixed, clean, circuit=circuit, corrupt=corrupt, game=1)
+    before = shown(explorer)["predicted"]["probs"]
+    after = click(explorer, "edges", 0)["predicted"]["probs"]
+    with mwi.ablate_edges(mixed, ["m7->logits"], corrupt[1]):
+        wanted = mixed(clean[1].tensor())[0, -1].softmax(-1).detach()
+    np.testing.assert_allclose(after, wanted[1:], atol=1e-4)
+    assert after != before
+    nodes = [node["name"] for node in shown(explorer)["2 of the circuit's 2 edges"]["nodes"]]
+    assert "layer 6, head 5" in click(explorer, "nodes", nodes.index("a6.h5"))["attention"]["title"]
+    raised = click(explorer, "nodes", nodes.index("m7"))["written"]["shade"]
+    shares = [mwi.decompose(mixed, clean[1], token=t).by_game[0, -2] for t in range(1, 38, 6)]
+    assert np.argmax(raised[::6]) == np.argmax(shares)
+    names, again = executed(explorer.code, circuit=circuit)
+    np.testing.assert_allclose(names["probs"].detach(), wanted, atol=1e-5)
+    assert shown(again)["predicted"]["probs"] == after
+    assert click(explorer, "edges", 0)["predicted"]["probs"] == before

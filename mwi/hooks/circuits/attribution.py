@@ -27,7 +27,7 @@ def attribute(run: Run, sources: Sources) -> Effects:
         source = float(metric.baseline(output for output in donors if output is not None).mean())
     outputs = [metric.output(batch) for batch in metric.batches]
     before = metric.baseline(outputs)
-    with _OrdinaryTensors():
+    with OrdinaryTensors():
         slopes = metric.slopes(outputs)
     del outputs
 
@@ -58,7 +58,7 @@ def _changes(
 
         return hook
 
-    with torch.enable_grad(), _OrdinaryTensors():
+    with torch.enable_grad(), OrdinaryTensors():
         with hooked(run.model, {point: nudged(point) for point in grid.points}):
             output = run.metric.output(batch)
         require_gradient(output)
@@ -78,7 +78,7 @@ def _changes(
     return found
 
 
-class _OrdinaryTensors(TorchFunctionMode):
+class OrdinaryTensors(TorchFunctionMode):
     """Autograd refuses a tensor that was made in inference mode, such as a metric's answers."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -103,7 +103,7 @@ class Grid:
         )
         if by_pos is None:
             by_pos = over == "head_pos" or (name is None and pos is None)
-        places, spans = _spans(text, pos, by_pos or over == "head_pos")
+        places, spans = spans_of(text, pos, by_pos or over == "head_pos")
         axes: dict[str, Sequence[Any]] = {
             "layer": chosen,
             **places,
@@ -165,7 +165,9 @@ def _units(
     return name, units, tuple(species[unit] for unit in units) if species else units
 
 
-def _spans(text: Prompts, pos: Where, by_pos: bool) -> tuple[dict[str, Sequence[Any]], list[Span]]:
+def spans_of(
+    text: Prompts, pos: Where, by_pos: bool
+) -> tuple[dict[str, Sequence[Any]], list[Span]]:
     """The axis of positions, if there is one, and the positions of each of its entries."""
     if isinstance(pos, Mapping):
         if not pos:

@@ -84,13 +84,7 @@ class Effects(Result):
         if (self.site, self.axes) != (exact.site, exact.axes):
             raise ValueError(f"{self._cells} and {exact._cells} are not sweeps over the same cells")
         ours, theirs = (e.by_game.mean(0).flatten().numpy() - e.before for e in (self, exact))
-        with np.errstate(all="ignore"):
-            return {
-                "max": float(abs(ours - theirs).max()),
-                "mean": float(abs(ours - theirs).mean()),
-                "relative": float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)),
-                "correlation": float(np.corrcoef(ours, theirs)[0, 1]) if len(ours) > 1 else np.nan,
-            }
+        return stats.errors(ours, theirs)
 
     @property
     def caption(self) -> str:

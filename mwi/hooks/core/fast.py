@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
@@ -52,6 +52,8 @@ def shortcut(model: Hookable, tokens: Int[Tensor, "game pos"]) -> FastForward | 
     """None unless the model is of a known kind and unhooked, and agrees on the first game."""
     if has_hooks(model) or (design := design_of(model)) is None:
         return None
+    if design.parallel or design.attn_only:  # only its edges' runs are resumed, not its sites'
+        return None
     weights = design.weights.values()
     if sum(weight.numel() for weight in weights) > _MAX_PARAMETERS:
         return None
@@ -59,16 +61,22 @@ def shortcut(model: Hookable, tokens: Int[Tensor, "game pos"]) -> FastForward | 
         return None
     if next(iter(weights)).dtype not in (torch.float32, torch.float64):
         return None
+    fast = FastForward(design)
+    return fast if agrees(fast, model, tokens) else None
+
+
+@tool
+def agrees(fast: FastForward, model: Hookable, tokens: Int[Tensor, "game pos"]) -> bool:
     with inputs.without_dropout(model):
         expected = model(tokens[:1].to(inputs.device(model)))
-    fast = FastForward(design)
     *_, last = fast.states(tokens[:1])
-    found = fast.logits(last["resid_post"])
-    agrees = (
-        found.shape == expected.shape
-        and (found - expected).abs().max() <= 1e-4 * expected.abs().max()
+    found, tolerance = (
+        fast.logits(last["resid_post"]),
+        max(1e-4, 8 * torch.finfo(expected.dtype).eps),
     )
-    return fast if agrees else None
+    return found.shape == expected.shape and bool(
+        (found - expected).abs().max() <= tolerance * expected.abs().max()
+    )
 
 
 class _Linear:
@@ -82,7 +90,7 @@ class _Linear:
         return (out if self.bias is None else out.add_(self.bias)).unflatten(0, x.shape[:2])
 
 
-class _Block:
+class Block:
     def __init__(self, design: Design, layer: int) -> None:
         prefix = f"blocks.{layer}."
         own = {k.removeprefix(prefix): w for k, w in design.weights.items() if k.startswith(prefix)}
@@ -95,6 +103,9 @@ class _Block:
             for p in "QKV"
         )
         self.write = _Linear(own["attn.W_O"].flatten(0, 1), own.get("attn.b_O"))
+        if design.attn_only:  # as an MLP with no neurons
+            none = self.write.weight[:0]
+            own |= {"mlp.W_in": none.T, "mlp.W_out": none}
         self.gated, self.b_in = "mlp.W_gate" in own, own.get("mlp.b_in")
         self.pre = _Linear(own["mlp.W_gate"]) if self.gated else _Linear(own["mlp.W_in"], self.b_in)
         self.pre_linear, self.out = (
@@ -133,8 +144,36 @@ class _Block:
         )
         return z.transpose(1, 2)
 
+    @cached_property
+    def by_head(
+        self,
+    ) -> tuple[Float[Tensor, "part_and_head d d_head"], Float[Tensor, "part_and_head d_head"]]:
+        """The weights and biases of every head's query, then of its key, then of its value."""
+        rows = [
+            torch.cat(
+                [
+                    p.weight,
+                    p.weight.new_zeros(1, p.weight.shape[1]) if p.bias is None else p.bias[None],
+                ]
+            )
+            for p in (self.q, self.k, self.v)
+        ]
+        heads = [self.for_each_head(part.view(1, len(part), -1, self.d_head)) for part in rows]
+        whole = torch.cat(heads, 2)[0].transpose(0, 1).contiguous()
+        return whole[:, :-1], whole[:, -1]
+
+    def qkv(self, x: Stream) -> Float[Tensor, "game pos part_and_head d_head"]:
+        """In the order of `by_head`, so that every head has keys and values of its own."""
+        normalised = self.ln1(x)
+        return torch.cat(
+            [self.for_each_head(self.heads(p, normalised)) for p in (self.q, self.k, self.v)], 2
+        )
+
+    def each_head_writes(self, z: Heads) -> Float[Tensor, "game pos head d"]:
+        return torch.einsum("bphc,hcd->bphd", z, self.write.weight.unflatten(0, (self.n_heads, -1)))
+
     def for_each_head(self, shared: Heads) -> Heads:
-        return shared.repeat_interleave(self.n_heads // self.n_shared, 2)
+        return shared.repeat_interleave(self.n_heads // shared.shape[2], 2)
 
     def pattern(self, q: Heads, k: Heads) -> Float[Tensor, "game pos head key"]:
         q, k = (self.rotated(part, slice(None), k.shape[1]) for part in (q, k))
@@ -156,9 +195,17 @@ class _Block:
             state["mlp_pre_linear"] = self.pre_linear(normalised)
         return state
 
-    def add_mlp(self, x: Stream) -> Stream:
+    def mlp_post(self, x: Stream) -> Tensor:
         state = self.think(x)
-        return self.out(self.neurons(state["mlp_pre"], state.get("mlp_pre_linear")), x)
+        return self.neurons(state["mlp_pre"], state.get("mlp_pre_linear"))
+
+    def add_mlp(self, x: Stream) -> Stream:
+        return self.out(self.mlp_post(x), x)
+
+    def _add_both(self, z: Tensor, x: Stream) -> Stream:
+        if self.design.parallel:
+            return self.write(z.flatten(2), self.add_mlp(x))
+        return self.add_mlp(self.write(z.flatten(2), x))
 
     def advance(self, x: Stream, earlier: tuple[Heads, Heads] | None, start: int) -> Stream:
         """The block's output from `start` on, written over its input from there on."""
@@ -166,7 +213,7 @@ class _Block:
         q, k, v = (self.heads(linear, normalised) for linear in (self.q, self.k, self.v))
         if earlier:
             k, v = _after(earlier[0], start, k), _after(earlier[1], start, v)
-        return self.add_mlp(self.write(self.attend(q, k, v).flatten(2), x))
+        return self._add_both(self.attend(q, k, v), x)
 
     def finish(self, x: Stream, at: Int[Tensor, "game 1"]) -> Float[Tensor, "game 1 d"]:
         """The block's output at one place in each game."""
@@ -182,7 +229,7 @@ class _Block:
             mixed = scores.masked_fill(~seen, -torch.inf).softmax(-1) @ normalised
             z = torch.einsum("bhd,dhc->bhc", mixed, w_v).flatten(1)[:, None]
             z = z if self.v.bias is None else z + self.v.bias
-        return self.add_mlp(self.write(z.flatten(2), _at(x, at)))
+        return self._add_both(z, _at(x, at))
 
 
 def _seen(places: slice | Tensor, n_pos: int, device: torch.device) -> Tensor:
@@ -197,8 +244,8 @@ def _at(x: Stream, at: Int[Tensor, "game 1"]) -> Float[Tensor, "game 1 d"]:
 
 class FastForward:
     def __init__(self, design: Design) -> None:
-        self._design = design._replace(angles=design.angles and cache(design.angles))
-        self._blocks = [_Block(self._design, i) for i in range(len(design.attention_scales))]
+        self.design = design._replace(angles=design.angles and cache(design.angles))
+        self.blocks = [Block(self.design, i) for i in range(len(design.attention_scales))]
         self._unembed = _Linear(design.weights["unembed.W_U"], design.weights.get("unembed.b_U"))
 
     @tool
@@ -207,12 +254,14 @@ class FastForward:
         acts = {layer: state[kind] for layer, state in enumerate(states) if layer in layers}
         return [acts[layer] for layer in layers]
 
+    def embedded(self, tokens: Int[Tensor, "game pos"]) -> Stream:
+        table, places = self.design.weights["embed.W_E"], self.design.weights.get("pos_embed.W_pos")
+        x = table[tokens.to(table.device)]
+        return x if places is None else x + places[: tokens.shape[1]]
+
     def states(self, tokens: Int[Tensor, "game pos"], *, pattern: bool = False) -> Iterator[State]:
-        weights = self._design.weights
-        x = weights["embed.W_E"][tokens.to(weights["embed.W_E"].device)]
-        if "pos_embed.W_pos" in weights:
-            x = x + weights["pos_embed.W_pos"][: tokens.shape[1]]
-        for block in self._blocks:
+        x = self.embedded(tokens)
+        for block in self.blocks:
             normalised = block.ln1(x)
             q, k, v = (block.heads(linear, normalised) for linear in (block.q, block.k, block.v))
             state = {"resid_pre": x, "q": q, "k": k, "v": v, "z": block.attend(q, k, v)}
@@ -220,7 +269,7 @@ class FastForward:
             state["resid_mid"] = x + state["attn_out"]
             if pattern:
                 state["pattern"] = block.pattern(q, k)
-            state |= block.think(state["resid_mid"])
+            state |= block.think(x if self.design.parallel else state["resid_mid"])
             state["mlp_post"] = block.neurons(state["mlp_pre"].clone(), state.get("mlp_pre_linear"))
             state["mlp_out"] = block.out(state["mlp_post"])
             x = state["resid_post"] = state["resid_mid"] + state["mlp_out"]
@@ -229,7 +278,7 @@ class FastForward:
     def logits(
         self, x: Stream, at: Int[Tensor, "game 1"] | None = None
     ) -> Float[Tensor, "game pos vocab"]:
-        return self._unembed(self._design.normalise("ln_final", x if at is None else _at(x, at)))
+        return self._unembed(self.design.normalise("ln_final", x if at is None else _at(x, at)))
 
     def resume(
         self,
@@ -249,7 +298,7 @@ class FastForward:
         if not (moved := [i for i, changed in enumerate(changes) if True in changed]):
             return [None] * len(news)
         entries, streams = zip(
-            *(_stream(self._blocks[layer], state, kind, news[i]) for i in moved), strict=True
+            *(_stream(self.blocks[layer], state, kind, news[i]) for i in moved), strict=True
         )
         start = min(changes[i].index(True) for i in moved) if earlier else 0
         at = None if at is None else at.repeat(len(moved), 1)
@@ -267,7 +316,7 @@ class FastForward:
         start: int,
     ) -> Float[Tensor, "game pos vocab"]:
         """From the stream `entry` of a layer to the logits. It writes over `x`."""
-        block, last = self._blocks[layer], len(self._blocks) - 1
+        block, last = self.blocks[layer], len(self.blocks) - 1
         first = layer + (entry != "resid_pre")
         if first > last:
             x = x if at is None else _at(x, at)
@@ -276,10 +325,10 @@ class FastForward:
         x = block.add_mlp(x) if entry == "resid_mid" else x
         for later in range(first, last + (at is None)):
             before = earlier.keys_and_values[later] if earlier and start else None
-            x = self._blocks[later].advance(x, before, start)
+            x = self.blocks[later].advance(x, before, start)
         if earlier and start:
             x = _after(earlier.last_output if at is None else earlier.last_input, start, x)
-        return self.logits(x if at is None else self._blocks[last].finish(x, at))
+        return self.logits(x if at is None else self.blocks[last].finish(x, at))
 
 
 def _changes(new: Tensor, old: Tensor) -> list[bool]:
@@ -292,7 +341,7 @@ def _after(old: Tensor, start: int, new: Tensor) -> Tensor:
     return torch.cat([torch.cat([old[:, :start]] * (len(new) // len(old))), new], 1)
 
 
-def _stream(block: _Block, state: State, kind: str, new: Tensor) -> tuple[str, Stream]:
+def _stream(block: Block, state: State, kind: str, new: Tensor) -> tuple[str, Stream]:
     """Where a change at any site first reaches the residual stream, and the stream there."""
     if kind in sites.STREAM:
         return kind, new
@@ -306,7 +355,7 @@ def _stream(block: _Block, state: State, kind: str, new: Tensor) -> tuple[str, S
             "mlp_post",
             block.neurons(edited["mlp_pre"].clone(), edited.get("mlp_pre_linear")),
         )
-    entry = "resid_mid" if kind in ("z", "attn_out") else "resid_post"
+    entry = "resid_mid" if kind in ("z", "attn_out") and not block.design.parallel else "resid_post"
     change = (new - state[kind]).flatten(2)
     if kind in ("attn_out", "mlp_out"):
         return entry, state[entry] + change

@@ -26,7 +26,8 @@ def logit_difference(model: Hookable, right: Answers, wrong: Answers) -> MetricF
     Args:
         model: The model, whose tokenizer turns words into tokens.
         right: The token that should win, as a word such as `" Mary"` or by its number. A list gives
-            one for each game. A word must be one token, and its leading space matters.
+            one for each game. A word must be one token, and its leading space matters. A boolean
+            mask `[game, vocab]` gives a set of tokens, whose probabilities are summed.
         wrong: The token that it is compared with, in the same form.
 
     Returns:
@@ -40,13 +41,18 @@ def logit_difference(model: Hookable, right: Answers, wrong: Answers) -> MetricF
 
     Guide: [metrics](patching.md#metrics).
     """
-    tokens = _tokens(model, right), _tokens(model, wrong)
+    answers = [_set_or_tokens(model, each) for each in (right, wrong)]
 
     def metric(logits: Tensor) -> Tensor:
         last = logits[:, -1]
-        for each in tokens:
+        for each in answers:
             require_one_each(len(each), len(last), "answers")
-        good, bad = (last[torch.arange(len(last)), each] for each in tokens)
+        good, bad = (
+            last.masked_fill(~each.to(last.device), -torch.inf).logsumexp(1)
+            if each.dtype == torch.bool
+            else last[torch.arange(len(last)), each]
+            for each in answers
+        )
         return good - bad
 
     return metric
@@ -114,7 +120,20 @@ def activation_metric(
     return OfActivations(function, site, layer)
 
 
-def _tokens(model: Any, answers: Answers) -> Tensor:
+def _set_or_tokens(model: Any, answers: Answers) -> Tensor:
+    if (given := as_array(answers)).dtype != bool:
+        return tokens_of(model, answers)
+    sets = torch.tensor(np.atleast_2d(given))
+    if sets.ndim != 2 or sets.shape[1] != (inputs.vocab_size(model) or sets.shape[1]):
+        raise ValueError(
+            f"a set of tokens is a mask [game, vocab], and this has shape {[*given.shape]}"
+        )
+    if not sets.any(1).all():
+        raise ValueError(f"the set of tokens of game {sets.any(1).byte().argmin()} is empty")
+    return sets
+
+
+def tokens_of(model: Any, answers: Answers) -> Tensor:
     given = np.atleast_1d(as_array(answers)).ravel().tolist()
     numbers = [words.single_token(model, x) if isinstance(x, str) else x for x in given]
     return torch.from_numpy(token_array(numbers, inputs.vocab_size(model) or 2**62)[0])

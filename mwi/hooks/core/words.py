@@ -71,6 +71,15 @@ def occurrences(model: Any, tokens: Sequence[int], word: str) -> list[list[int]]
     ]
 
 
+def names(model: Any, tokens: Sequence[int]) -> list[str]:
+    """Each token as text or, where nothing names it, as its number."""
+    if world := inputs.world_of(model):
+        return [world.vocab[token] for token in tokens]
+    if getattr(model, "tokenizer", None) is None and not _pretrained_name(model):
+        return [*map(str, tokens)]
+    return tokenizer_of(model).batch_decode([[token] for token in tokens])
+
+
 def padding_token(model: Any) -> int | None:
     """Where a pretrained model has none, people pad with its end-of-text token."""
     tokenizer, config = getattr(model, "tokenizer", None), _config(model)

@@ -113,7 +113,7 @@ def score_dictionary(
 
     Guide: [dictionaries](probes.md#dictionaries).
     """
-    points, encode = [sites.locate(model, site, layer)], _encoder(dictionary)
+    points, encode = [sites.locate(model, site, layer)], encoder_of(dictionary)
     data = Labelled.of(model, games, label, variant)
     if (schema := data.schema).kind != "classes":
         raise ValueError(f"a dictionary is scored on classes, and this label holds {schema.kind}")
@@ -140,7 +140,7 @@ def score_dictionary(
     return DictionaryScore(stats.stack(tables, "arm"), arms["dictionary"].variables())
 
 
-def _encoder(dictionary: Any) -> Encoder:
+def encoder_of(dictionary: Any) -> Encoder:
     if isinstance(dictionary, str):
         if dictionary != "neurons":
             raise ValueError(f"unknown dictionary {dictionary!r}; the only name is 'neurons'")

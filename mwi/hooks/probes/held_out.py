@@ -51,6 +51,13 @@ class ProbeEvaluation(Result):
             {**arms, "majority class" if constant == "majority" else "mean": guess}, "arm"
         )
 
+    def by_class(self) -> pd.DataFrame:
+        """Return each class's F1 and balanced accuracy, for the probe and for its controls."""
+        if not isinstance(self.score, ProbeScore):
+            raise ValueError(f"{self.probe} does not read classes")
+        scores = {arm: s for arm, s in self._scores.items() if isinstance(s, ProbeScore)}
+        return stats.stack({arm: score.by_class() for arm, score in scores.items()}, "arm")
+
     @property
     def caption(self) -> str:
         measure = "accuracy" if isinstance(self.score, ProbeScore) else "R² (variance explained)"

@@ -260,13 +260,13 @@ class Probe:
         names = self.features or tuple(map(str, range(n_features)))
         if feature is None and n_features > 1:
             raise ValueError(f"name the feature, such as feature={names[0]!r}")
-        features = _indices(0 if feature is None else feature, names, "feature")
+        features = indices(0 if feature is None else feature, names, "feature")
         if self.predicts == "numbers":
             return features, torch.zeros_like(features)
         outcomes = self.names or tuple(map(str, range(n_classes)))
         if to is None:
             raise ValueError(f"name the class, such as to={outcomes[0]!r}")
-        classes = _indices(to, outcomes, "class")
+        classes = indices(to, outcomes, "class")
         if len({len(features), len(classes)} - {1}) > 1:
             raise ValueError(f"{len(features)} features do not pair with {len(classes)} classes")
         features, classes = torch.broadcast_tensors(features, classes)
@@ -344,7 +344,7 @@ class Probe:
             )
 
 
-def _indices(choice: Choice, names: tuple[str, ...], what: str) -> Int[Tensor, " n"]:
+def indices(choice: Choice, names: tuple[str, ...], what: str) -> Int[Tensor, " n"]:
     indices = []
     for item in np.atleast_1d(choice.cpu() if isinstance(choice, Tensor) else choice).tolist():
         if isinstance(item, int) and 0 <= item < len(names):

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+import torch
 import torch.nn.functional as F
 from einops import einsum
 from jaxtyping import Float, Int
@@ -41,11 +42,18 @@ class ProbeScore(Result):
         self._names, tally = schema.names, stats.Tally()
         for guesses, batch in guessed:
             truth, known = batch.values.reshape(*batch.mask.shape, -1), batch.mask[..., None]
-            right = (guesses.reshape(-1, *truth.shape) == truth) & known
+            guesses = guesses.reshape(-1, *truth.shape)
+            right = (guesses == truth) & known
             one_hot = (F.one_hot(truth, len(self._names)) * known[..., None]).float()
             hits = einsum(right.float(), one_hot, "layer game pos f, game pos f c -> game layer c")
+            said = torch.zeros_like(hits).scatter_add_(
+                2,
+                guesses.transpose(0, 1).flatten(2),
+                known.expand_as(truth).flatten(1)[:, None].expand(-1, len(guesses), -1).float(),
+            )
             tally.add(
                 class_hits=hits.long(),
+                class_guesses=said.long(),
                 class_totals=one_hot.sum((1, 2)).long(),
                 move_hits=right.sum(3).transpose(0, 1),
                 move_totals=batch.mask * truth.shape[2],
@@ -86,6 +94,24 @@ class ProbeScore(Result):
         totals = self._tally["class_totals"][:, chosen].sum(1)[:, None]
         return stats.table(self._tally["class_hits"][..., chosen].sum(2), totals, self._layers)
 
+    def by_class(self) -> pd.DataFrame:
+        """Return a table of each class's `f1` and `balanced_accuracy` in each layer.
+
+        Accuracy says little about a rare class, such as a flipped disc, as never guessing it scores
+        well. Such a guess has an F1 of 0, and a balanced accuracy of a half.
+        """
+        tally = self._tally
+        true = tally["class_totals"][:, None]
+        counts = np.broadcast_arrays(
+            tally["class_hits"], tally["class_guesses"], true, true.sum(2, keepdims=True)
+        )
+        cells = stats.bootstrap(
+            lambda *sums: stats.f1_and_balanced_accuracy(*sums).swapaxes(0, 1), *counts
+        )
+        return stats.tidy(
+            cells, {"metric": ["f1", "balanced_accuracy"], **self._layers, "class": self._names}
+        )
+
     def by_move(self) -> pd.DataFrame:
         """Return a table of the accuracy in each layer after each move, counted from 1."""
         totals = self._tally["move_totals"]
@@ -97,7 +123,7 @@ class ProbeScore(Result):
         return (
             "The share of labels that the probe reads right in each layer (accuracy), the share of "
             "positions where it reads every label right (all_correct), and the accuracy of always "
-            "guessing the commonest class (majority)."
+            "guessing the commonest class (majority). For a rare class, see by_class()."
         )
 
     def _figure(self) -> Panel:

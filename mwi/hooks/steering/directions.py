@@ -63,7 +63,7 @@ def steer(
 
     Examples:
         >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(3)
-        >>> with mwi.steer(model, layer=0, site="mlp_out", mode="scale", strength=0):
+        >>> with mwi.steer(model, layer=6, site="mlp_out", mode="scale", strength=0):
         ...     mwi.evaluate(model, games).alpha < 0.9
         True
 

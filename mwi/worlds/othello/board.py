@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Bool, Int
+from numpy.typing import ArrayLike
 
-from mwi.worlds.base import Episodes, World
-from mwi.worlds.othello.variants import Variant
+from mwi.worlds.base import Episodes, World, as_array
+from mwi.worlds.othello.variants import CLASSES, Variant
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+OF_SQUARES = {
+    "board": CLASSES,
+    "colour": ("empty", "black", "white"),
+    "flipped": ("not flipped", "flipped"),
+    "played": ("not played", "played"),
+}
+"""The labels that have a class for each square."""
 
 
 class BoardWorld(World):
@@ -17,6 +31,37 @@ class BoardWorld(World):
     size: int
     squares: tuple[str, ...]
     variants: tuple[str, ...]
+
+    def plot(self, values: ArrayLike, *, titles: Sequence[str] | None = None) -> Figure:
+        """Draw a number for each square as a board, and return the plotly figure.
+
+        Args:
+            values: One for each square, as `[square]` or `[row, column]`; or one for each token,
+                such as logits. With one more axis in front, up to 64 boards are drawn on one scale.
+            titles: A name for each board.
+        """
+        import pandas as pd
+
+        from mwi.viz.squares import boards
+
+        array, grid = as_array(values).astype(float), (self.size, self.size)
+        array = np.atleast_2d(
+            array.reshape(*array.shape[:-2], -1) if array.shape[-2:] == grid else array
+        )
+        names = {len(self.vocab): self.vocab, len(self.squares): self.squares}.get(array.shape[-1])
+        if names is None or array.ndim > 2 or not 1 <= len(array) <= 64:
+            raise ValueError(
+                f"the values have shape {np.shape(as_array(values))}; give {len(self.squares)} for "
+                f"the squares or {len(self.vocab)} for the tokens, for up to 64 boards"
+            )
+        if titles is None:
+            titles = [""] if len(array) == 1 else [*map(str, range(len(array)))]
+        if len({*titles}) != len(array) or len(titles) != len(array):
+            raise ValueError(f"give a different title for each of the {len(array)} boards")
+        index = pd.MultiIndex.from_product([[*titles], names], names=["board", "feature"])
+        return boards(
+            pd.DataFrame({"value": array.ravel()}, index).reset_index(), by="board", title=""
+        )
 
     @abstractmethod
     def _drawn(self) -> list[Variant]:

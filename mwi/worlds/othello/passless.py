@@ -27,7 +27,7 @@ class Passless(BoardWorld):
     name = "classic-61"
     vocab = tuple(_CLASSIC.vocab[token] for token in _CLASSIC_TOKEN)
     n_ctx = 60
-    label_names = ("board", "legal")
+    label_names = ("board", "legal", "colour", "flipped", "played")
     size, squares, variants = _CLASSIC.size, _CLASSIC.squares, _CLASSIC.variants
 
     def from_classic(self, games: Episodes) -> Episodes:
@@ -59,12 +59,12 @@ class Passless(BoardWorld):
 
     def target(self, games: Episodes, name: str, **options: Any) -> Target:
         if name not in self.label_names or options not in ({}, {"variant": "classic"}):
-            raise ValueError(f"the labels are {' and '.join(self.label_names)}, with no options")
+            raise ValueError(f"the labels are {', '.join(self.label_names)}, with no options")
         if name == "legal":
             legal = np.where(games.mask[..., None], self.next_token_probs(games) > 0, np.int8(-1))
             return Target(legal, games.mask, "classes", ("illegal", "legal"), self.vocab)
         classic, plies = self._with_passes(games)
-        board = classic.target("board")
+        board = classic.target(name)
         values = np.take_along_axis(board.values, plies[..., None], 1)
         values[~games.mask] = -1
         return replace(board, values=values, mask=games.mask)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 from mwi.worlds.base import Episodes
 from mwi.worlds.othello.variants import PAD
 from mwi.worlds.othello.world import Othello
+from mwi.worlds.pairs import checked_place
 
 _WALKS_PER_ROUND, _ROUNDS = 2000, 25
 
@@ -102,4 +103,32 @@ def ambiguous_prefixes(world: Othello, n: int, lengths: range, seed: int) -> Amb
             )
     raise ValueError(
         f"{world.name} gave only {len(found)} of {n} prefixes that both variants allow"
+    )
+
+
+def settling_pairs(
+    world: Othello, n: int, seed: int, length: int, pos: int
+) -> tuple[Episodes, Episodes]:
+    """A NoMidFlip game and a Classic one that differ only in the move that tells which is which."""
+    pos, rng = checked_place(world, n, seed, length, pos), np.random.default_rng(seed)
+    two = type(world)({rules.name: 1 for rules in world._rivals()}, world.size)
+    found = np.empty((2, 0, length), dtype=np.int64)
+    for _ in range(_ROUNDS):
+        size = min(max(8 * n, 64), 400)
+        prefixes = ambiguous_prefixes(two, size, range(pos, pos + 1), int(rng.integers(2**61)))
+        pair = [prefixes.after(prefixes.only[:, side], rng) for side in (1, 0)]
+        for _ in range(length - pos - 1):
+            allowed, draw = pair[0].both & pair[1].both, rng.integers(2**61)
+            pair = [each.after(allowed, np.random.default_rng(draw)) for each in pair]
+        usable = (pair[0].lengths == length) & (pair[0].only & pair[1].only).any(2).all(1)
+        if usable.any():
+            found = np.concatenate([found, [each.games.tokens[usable] for each in pair]], 1)[:, :n]
+        if found.shape[1] == n:
+            clean, corrupt = (
+                replace(world.from_tokens(tokens), variant=np.full(n, world.variants.index(name)))
+                for tokens, name in zip(found, ("nomidflip", "classic"), strict=True)
+            )
+            return clean, corrupt
+    raise ValueError(
+        f"{world.name} gave only {found.shape[1]} of {n} pairs that settle at position {pos}"
     )

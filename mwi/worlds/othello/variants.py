@@ -150,6 +150,18 @@ class Replay:
         moved, to_move = self.variant.unpack(self.you[:, 1:]), self.variant.unpack(self.me[:, 1:])
         return moved * np.int8(MINE) + to_move * np.int8(YOURS)
 
+    def of_squares(self, label: str) -> Int[np.ndarray, "game pos square"]:
+        if label == "flipped":  # or, in DelFlank, removed
+            return self.variant.unpack(self.you[:, :-1] & ~self.me[:, 1:]).view(np.int8)
+        if label == "played":
+            return self.variant.unpack(self.you[:, 1:] & ~(self.me | self.you)[:, :-1]).view(
+                np.int8
+            )
+        boards = self.boards()
+        if label == "colour":  # Black is "mine" after the first ply, and after every other one
+            boards[:, 1::2] = SWAPPED[boards[:, 1::2]]
+        return boards
+
     def legal(self) -> Bool[np.ndarray, "game pos vocab"]:
         return self.variant.legal_tokens(self.legal_squares[:, 1:])
 

@@ -15,9 +15,9 @@ from numpy.typing import ArrayLike
 
 from mwi.choices import require_one_of
 from mwi.worlds.base import Episodes, PackedProbs, Target, World, check_sample, token_array
-from mwi.worlds.othello.board import BoardWorld
+from mwi.worlds.othello.board import OF_SQUARES, BoardWorld
 from mwi.worlds.othello.io import reading
-from mwi.worlds.othello.variants import CLASSES, PAD, Replay, Variant
+from mwi.worlds.othello.variants import PAD, Replay, Variant
 
 SMALL = "-6x6"
 MAX_GAMES = 10_000_000
@@ -27,7 +27,7 @@ _GAMES_PER_TASK = 4096
 class Othello(BoardWorld):
     """Games of uniformly random legal moves, each under one of `variants`, drawn from `prior`."""
 
-    label_names = ("board", "legal", "variant", "posterior")
+    label_names = ("board", "legal", "variant", "posterior", "colour", "flipped", "played")
 
     def __init__(self, weights: Mapping[str, float], size: int) -> None:
         self.size = size
@@ -94,9 +94,9 @@ class Othello(BoardWorld):
     def target(
         self, games: Episodes, name: str, *, variant: str | None = None, **options: Any
     ) -> Target:
-        """`board` and `legal` follow the variant that made the game, or the `variant` named."""
+        """A position's labels follow the variant that made the game, or the `variant` named."""
         require_one_of(name, self.label_names, "label")
-        if options or (variant is not None and name not in ("board", "legal")):
+        if options or (variant is not None and name not in (*OF_SQUARES, "legal")):
             raise ValueError(f"the label {name!r} has no option {next(iter(options), 'variant')!r}")
         replays = self._replay(games)
         if name == "posterior":
@@ -106,11 +106,62 @@ class Othello(BoardWorld):
         if name == "variant":
             indices = [np.full(games.mask.shape, i, dtype=np.int8) for i in range(len(replays))]
             return Target(*_agreed(indices, candidates), "classes", self.variants)
-        if name == "board":
-            boards = [replay.boards() for replay in replays]
-            return Target(*_agreed(boards, candidates), "classes", CLASSES, self.squares)
+        if name in OF_SQUARES:
+            boards = [replay.of_squares(name) for replay in replays]
+            return Target(*_agreed(boards, candidates), "classes", OF_SQUARES[name], self.squares)
         legal = [replay.legal().view(np.int8) for replay in replays]
         return Target(*_agreed(legal, candidates), "classes", ("illegal", "legal"), self.vocab)
+
+    def pairs(
+        self,
+        n: int,
+        seed: int = 0,
+        *,
+        length: int | None = None,
+        pos: int | None = None,
+        settling: bool = False,
+    ) -> tuple[Episodes, Episodes]:
+        """Draw pairs of legal games that differ in one move, as clean and corrupt inputs.
+
+        Args:
+            n: How many pairs.
+            seed: The same seed gives the same pairs.
+            length: The number of moves in each game. The default is half of a whole game.
+            pos: The position at which they differ, from 1 on. The default is the last or, if
+                `settling`, the third from the end.
+            settling: In a mixture of Classic and NoMidFlip, let that move be the first that only
+                one of them allows. The clean game is then NoMidFlip, and the corrupt one Classic.
+                At the end, each variant has a move that is its own in both games.
+        """
+        if not settling:
+            return super().pairs(n, seed, length=length, pos=-1 if pos is None else pos)
+        from mwi.worlds.othello.shared import settling_pairs
+
+        return settling_pairs(
+            self, n, seed, self.n_ctx // 2 if length is None else length, -3 if pos is None else pos
+        )
+
+    def only_in(self, variant: str, *games: Episodes) -> Bool[np.ndarray, "game vocab"]:
+        """Return the next moves that one variant allows and the other does not, as a mask.
+
+        It is for a mixture of Classic and NoMidFlip. If a game has ruled a variant out, that one's
+        board is played on regardless.
+
+        Args:
+            variant: `"classic"` or `"nomidflip"`.
+            *games: Some `Episodes`. Given several, such as both halves of `pairs`, the mask has the
+                moves that are so in all of them.
+        """
+        own = self._variant(variant)
+        if own not in (rivals := self._rivals()) or not games:
+            raise ValueError("name classic or nomidflip, and give some games")
+        other = rivals[1 - rivals.index(own)]
+        found = [
+            own.legal_tokens(own.legal_regardless(each.tokens)[each.last()])
+            & ~other.legal_tokens(other.legal_regardless(each.tokens)[each.last()])
+            for each in games
+        ]
+        return np.all(found, axis=0)
 
     def _variant(self, name: str) -> Variant:
         if name.removesuffix(SMALL) not in self.variants:

@@ -83,6 +83,7 @@ def test_routing():
 def test_commitment():
     study = mwi.study("commitment", "classic+delflank", n=12)
     assert values(study, "committed")["model"] > 0.9
-    assert values(study, "belief", where="moves <= 3")["model"] > 0.1
+    belief = study.tables["belief"].dropna()["value"]
+    assert belief.iloc[0] > 10 * belief.iloc[-1]  # in Classic, as DelFlank grows likelier
     closed = values(study, "best")
     assert closed["steered"] > 0.75 > closed["random direction"]

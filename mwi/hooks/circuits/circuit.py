@@ -1,0 +1,197 @@
+"""A set of edges, which can be drawn, run, and stored in MIB's JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from mwi import inputs
+from mwi.hooks.circuits.cutting import Cutter
+from mwi.hooks.circuits.graph import Graph, node_of
+from mwi.hooks.core.designs import required_design
+from mwi.hooks.core.fast import FastForward
+from mwi.hooks.core.sites import Hookable
+from mwi.results import Panel, Result
+from mwi.store import Format
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+_FORMAT = Format("mwi-circuit", version=1, fields={"cfg": dict, "edges": dict})
+_MAX_BYTES = 2**28
+DRAWN = 40
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Circuit(Result):
+    """Some edges of a model's graph, which are claimed to be enough for one behaviour.
+
+    `EdgeScores.top`, `circuit` and `load_circuit` make one, and `faithfulness` tests the claim.
+
+    Attributes:
+        edges: The edges' names, the best first.
+        origin: How they were chosen, in words.
+
+    Examples:
+        >>> circuit = mwi.circuit(mwi.load("classic-6x6"), ["input->m0", "m0->logits"])
+        >>> circuit.nodes
+        ['input', 'm0', 'logits']
+        >>> figure = circuit.plot()
+
+    Guide: [circuits](circuits.md#choosing-a-circuit).
+    """
+
+    edges: list[str]
+    origin: str
+    _graph: Graph
+    _scores: Mapping[str, float] = field(default_factory=dict)
+    _peaks: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def nodes(self) -> list[str]:
+        """The components at the ends of the edges, in the model's order."""
+        used = {node_of(end) for edge in self.edges for end in edge.split("->")}
+        return [name for name in self._graph.nodes if name in used]
+
+    @cached_property
+    def df(self) -> pd.DataFrame:
+        """Each `edge`, its `score` and, for an estimate, the `pos` of its largest effect."""
+        table = pd.DataFrame({"edge": self.edges}, dtype=str)
+        table["score"] = [self._scores.get(edge, math.nan) for edge in self.edges]
+        return table.assign(pos=table["edge"].map(self._peaks)) if self._peaks else table
+
+    @property
+    def caption(self) -> str:
+        return (
+            f"A circuit of {len(self.edges):,} of the model's {len(self._graph.edges):,} edges, "
+            f"{self.origin}. The first ten are shown."
+        )
+
+    def plot(self, n: int = DRAWN) -> Figure:
+        """Draw the circuit from the input up to the logits, and return the plotly figure.
+
+        Args:
+            n: How many of its edges to draw, from the best. Many more than 40 are hard to read.
+        """
+        return self._figure(n).plot()
+
+    @contextmanager
+    def running(
+        self, model: Hookable, corrupt: inputs.Games, *, replacement: str = "corrupt"
+    ) -> Iterator[None]:
+        """Inside a `with` block, run the circuit alone: every other edge of the model is cut.
+
+        Args:
+            model: The model that it is a circuit of, with no hook on it yet.
+            corrupt: A partner of the same length for each game that will be run in the block.
+            replacement: What a cut edge carries, as for `ablate_edges`.
+        """
+        cutter = Cutter(model, corrupt, replacement)
+        with cutter.cutting(cutter.graph.matrix(numbers_in(cutter.graph, self), others=True)):
+            yield
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the circuit, and every edge's score, in the JSON of the MIB benchmark.
+
+        Args:
+            path: The file, which `load_circuit` opens. A `.csv` file holds `df` alone.
+        """
+        if (path := Path(path).expanduser()).suffix.lower() == ".csv":
+            return super().save(path)
+        graph, kept, nodes = self._graph, set(self.edges), set(self.nodes)
+        stored = {
+            "cfg": {
+                key: value for key, value in asdict(graph).items() if key != "attn_only" or value
+            },
+            "origin": self.origin,
+            "order": self.edges,
+            "positions": {edge: self._peaks[edge] for edge in self.edges if self._peaks},
+            "nodes": {name: {"in_graph": name in nodes} for name in graph.nodes},
+            "edges": {
+                edge: {"score": self._scores.get(edge, 0.0), "in_graph": edge in kept}
+                for edge in graph.edges
+            },
+        }
+        return _FORMAT.write_json(path, stored)
+
+    def _figure(self, n: int = DRAWN) -> Panel:
+        title = f"{min(n, len(self.edges))} of {len(self.edges):,} edges, {self.origin}"
+        return Panel("figure", title, self.df.head(n), "circuit", {"title": title})
+
+    def _summary(self) -> pd.DataFrame:
+        return self.df.head(10)
+
+
+def circuit(model: Hookable, parts: Iterable[str] | Iterable[tuple[int, int]]) -> Circuit:
+    """Make a `Circuit` from your own list of edges or of heads.
+
+    Args:
+        model: A pre-norm transformer of a [known architecture](circuits.md#limits).
+        parts: The names of edges; or `(layer, head)` pairs, which stand for all the edges among
+            those heads, the embedding, every MLP and the logits.
+
+    Returns:
+        A `Circuit`.
+
+    Examples:
+        >>> len(mwi.circuit(mwi.load("classic-6x6"), [(6, 0), (6, 5)]).edges)
+        93
+
+    Guide: [circuits](circuits.md#choosing-a-circuit).
+    """
+    graph = Graph.of(FastForward(required_design(model, "a circuit")))
+    return Circuit([graph.edges[number] for number in graph.numbers(parts)], "as listed", graph)
+
+
+def load_circuit(path: str | os.PathLike[str]) -> Circuit:
+    """Open a circuit that was saved by mwi, or by anything else that writes MIB's JSON.
+
+    Args:
+        path: The file, of up to 256 MB.
+
+    Returns:
+        A `Circuit` of the edges that are marked `in_graph`.
+
+    Examples:
+        >>> mwi.circuit(mwi.load("classic-6x6"), ["input->logits"]).save("circuit.json")
+        >>> mwi.load_circuit("circuit.json").edges
+        ['input->logits']
+
+    Guide: [circuits](circuits.md#choosing-a-circuit).
+    """
+    if (path := Path(path).expanduser()).stat().st_size > _MAX_BYTES:
+        raise ValueError(f"{path} is over the limit of 256 MB for a circuit")
+    try:
+        stored = json.loads(path.read_bytes())
+        stored = _FORMAT.read_json(path) if "format" in stored else stored
+        graph = Graph(
+            **{f.name: stored["cfg"][f.name] for f in fields(Graph) if f.name in stored["cfg"]}
+        )
+        scores = {name: float(edge["score"]) for name, edge in stored["edges"].items()}
+        kept = [name for name, edge in stored["edges"].items() if edge["in_graph"]]
+        graph.numbers(kept)
+        rank = {name: index for index, name in enumerate(stored.get("order", ()))}
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise ValueError(f"{path} is not a circuit that mwi can read: {error!r}") from error
+    kept.sort(key=lambda name: (rank.get(name, len(rank)), -abs(scores[name])))
+    scores = scores if any(scores.values()) else {}
+    return Circuit(
+        kept, stored.get("origin", "from a file"), graph, scores, stored.get("positions", {})
+    )
+
+
+def numbers_in(
+    graph: Graph, given: Circuit | Iterable[str] | Iterable[tuple[int, int]]
+) -> list[int]:
+    if isinstance(given, Circuit) and given._graph != graph:
+        raise ValueError(f"the circuit is of a {given._graph}, and the model is a {graph}")
+    return graph.numbers(given.edges if isinstance(given, Circuit) else given)

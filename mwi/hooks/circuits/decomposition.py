@@ -1,0 +1,320 @@
+"""The residual stream is a sum, so whatever is read linearly from it splits among its writers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from mwi import inputs, results, stats
+from mwi.hooks.core import capture, edits, fast, positions, prompts, sites
+from mwi.hooks.core.adapters import has_hooks, output_matrix
+from mwi.hooks.core.batches import Batch, batches, with_progress
+from mwi.hooks.core.designs import described, required_design
+from mwi.hooks.core.positions import Positions
+from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.core.usual_metrics import Answers, tokens_of
+from mwi.hooks.probes.probe import Choice, Probe, indices
+from mwi.results import Panel, Result
+from mwi.undo import tool
+
+Reader = Callable[
+    [Tensor, Tensor], tuple[Float[Tensor, "#n d feature"], Float[Tensor, "#n feature"]]
+]
+"""From the stream at some tokens and their games' numbers, to weights and a constant for each."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Decomposition(Result):
+    """Each component's direct share of a number read from the stream. `decompose` returns it.
+
+    Attributes:
+        components: `"input"`, the heads and the MLPs, named as in a circuit, and last `"constant"`,
+            which gathers the biases that belong to none of them.
+        by_game: Each one's share in each game, as a tensor `[game, component]`. With several of a
+            probe's features it is `[game, component, feature]`.
+        total: The whole that the shares sum to, with the same axes but for the components'.
+        features: The names of those features, if there are several.
+
+    Examples:
+        >>> parts = mwi.decompose(mwi.load("classic-6x6"), "c2 b2", token="b3")
+        >>> parts.components[:3], parts.by_game.shape
+        (['input', 'a0.h0', 'a0.h1'], torch.Size([1, 74]))
+
+    Guide: [decomposing](components.md#decomposing).
+    """
+
+    components: list[str]
+    by_game: Float[Tensor, "game component *feature"]
+    total: Float[Tensor, "game *feature"]
+    features: tuple[str, ...]
+
+    @cached_property
+    def df(self) -> pd.DataFrame:
+        """A row for each `component`, and for each `feature` if there are several."""
+        axes = {"component": self.components} | (
+            {"feature": [*self.features]} if self.features else {}
+        )
+        return stats.plain_means(self.by_game.flatten(1).numpy(), axes)
+
+    @property
+    def caption(self) -> str:
+        whole = "" if self.features else f" They sum to {self.total.mean():.4g}."
+        return (
+            "What each component writes directly into the number, averaged over games; the ten "
+            f"largest are shown.{whole} Effects through later components are counted as theirs."
+        )
+
+    def _figure(self) -> Panel:
+        table = self.df[self.df["component"].str.match(r"[am]\d")]
+        layer = table["component"].str.extract(r"(\d+)")[0]
+        is_mlp = table["component"].str.startswith("m")
+        if not self.features:
+            part = table["component"].str.partition(".")[2].mask(is_mlp, "MLP")
+            table = table.assign(layer=layer.astype(int), part=part)
+            return results.grid("figure", "Each head and MLP.", table, x="part", title="share")
+        part = np.where(is_mlp, "MLP ", "attention ") + layer
+        summed = table.assign(part=part).groupby(["part", "feature"], sort=False)["value"].sum()
+        return results.by_feature(
+            "figure",
+            "Each layer's heads together, and its MLP.",
+            summed.reset_index(),
+            by="part",
+            title="share",
+        )
+
+    def _summary(self) -> pd.DataFrame:
+        return self.df.sort_values("value", key=abs, ascending=False).head(10)
+
+
+@tool
+def decompose(
+    model: Hookable,
+    games: inputs.Games,
+    *,
+    direction: Tensor | ArrayLike | None = None,
+    token: Answers | None = None,
+    against: Answers | str | None = None,
+    probe: Probe | None = None,
+    feature: Choice | None = None,
+    to: str | int | None = None,
+    layer: int | None = None,
+    pos: Positions = -1,
+) -> Decomposition:
+    """Split a direction's component, a logit or a probe's score among the heads and the MLPs.
+
+    The residual stream is the sum of what they all write, so the parts sum to the whole. For a
+    logit this is called direct logit attribution, and the last norm's scale is held as it was. Give
+    one of `direction`, `token` and `probe`.
+
+    Args:
+        model: A pre-norm transformer with the usual sites.
+        games: Games or prompts, in any form that `prompts` takes.
+        direction: A vector `[d]`, or one for each game. Its dot product with the stream is split.
+        token: A token whose logit is split, as a word or a number, or one for each game.
+        against: Another token, or another of the probe's classes, whose score is subtracted.
+        probe: A linear or logistic probe at `resid_post`, whose score for the class `to` is split.
+        feature: One of the probe's features, such as a square, or several. The default is all.
+        to: The probe's class, unless it reads numbers.
+        layer: The stream is read after this layer. The default is the last, which a logit needs.
+        pos: The [positions](hooks.md#positions) to average over in each game. The default is its
+            last.
+
+    Returns:
+        A `Decomposition`.
+
+    Examples:
+        >>> model, probe = mwi.load("classic-6x6"), mwi.load_probe("classic-6x6", "board")
+        >>> parts = mwi.decompose(model, "c2 b2", probe=probe, to="mine", against="yours", layer=5)
+        >>> torch.allclose(parts.by_game.sum(1), parts.total, atol=1e-4)
+        True
+        >>> boards = parts.plot()
+
+    Guide: [decomposing](components.md#decomposing).
+    """
+    if sum(given is not None for given in (direction, token, probe)) != 1:
+        raise ValueError("give one of direction=, token= and probe=")
+    if (probe is None and (feature, to) != (None, None)) or (
+        direction is not None and against is not None
+    ):
+        raise ValueError("feature= and to= go with a probe, and against= with a probe or a token")
+    text, streams = prompts.whole(model, games), sites.resolve(model, "resid_post")
+    last = len(streams) - 1 if layer is None else sites.index(layer, len(streams), "layer")
+    if not (chosen := positions.in_text(pos, text)).any(1).all():
+        raise ValueError(f"pos chooses no token of game {chosen.any(1).byte().argmin()}")
+    features: tuple[str, ...] = ()
+    if probe is not None:
+        reader, features = _of_probe(model, probe, last, feature, to, against)
+    elif token is None:
+        reader = _of_direction(direction, len(text))
+    elif last < len(streams) - 1:
+        raise ValueError(
+            "a logit is read after the last layer; leave out layer=, or use logit_lens"
+        )
+    else:
+        reader = _of_logit(model, text, token, against)
+
+    writers = _Writers(model, streams[last], last + 1)
+    parts, totals = [], []
+    for batch in with_progress(batches(model, text), "decomposing"):
+        at = batch.packed(chosen[batch.rows])
+        games_of = at.nonzero()[:, 0]
+        stream, written = writers.read(batch, at)
+        weights, constant = reader(stream, batch.rows[games_of])
+        shares = torch.cat([each @ weights for each in written], 1)
+        shares[:, -1] += constant
+        mean = (torch.eye(len(at))[:, games_of] / at.sum(1, keepdim=True)).double()
+        parts.append(torch.einsum("gn,ncf->gcf", mean, shares.cpu().double()))
+        totals.append(mean @ ((stream[:, None] @ weights)[:, 0] + constant).cpu().double())
+    by_game, total = torch.cat(parts), torch.cat(totals)
+    if not features:
+        by_game, total = by_game[..., 0], total[..., 0]
+    return Decomposition(writers.names, by_game, total, features)
+
+
+class _Writers:
+    """What the embedding, the heads and the MLPs of the first layers add to a stream."""
+
+    def __init__(self, model: Hookable, stream: Point, n_layers: int) -> None:
+        self._model, self._ends = model, [sites.resolve(model, "resid_pre")[0], stream]
+        kinds = (
+            ["z", "attn_out"] if inputs.size(model, "attn_only") else ["z", "attn_out", "mlp_out"]
+        )
+        self._layers = [
+            *zip(*(sites.resolve(model, kind)[:n_layers] for kind in kinds), strict=True)
+        ]
+        self._matrices, self.names = [], ["input"]
+        for layer, (z, _, *mlp) in enumerate(self._layers):
+            if (matrix := output_matrix(model, z)) is None:
+                raise ValueError(f"{described(model)} does not show its heads' output weights")
+            self._matrices.append(matrix)
+            self.names += [f"a{layer}.h{head}" for head in range(len(matrix))] + [
+                f"m{layer}"
+            ] * len(mlp)
+        self.names.append("constant")
+
+    def read(
+        self, batch: Batch, at: Bool[Tensor, "batch place"]
+    ) -> tuple[Float[Tensor, "n d"], Iterator[Float[Tensor, "n writer d"]]]:
+        """The stream at some tokens, and its parts in the order of `names`, a few at a time."""
+        points = [*self._ends, *(point for layer in self._layers for point in layer)]
+        seen = dict(
+            zip(points, capture.record(self._model, batch, points, whole=False), strict=True)
+        )
+        if not batch.span.start:
+            z, attn = (edits.precise(seen[point][0]) for point in self._layers[0][:2])
+            _require_linear_heads(self._model, z, attn, self._matrices[0])
+        acts = {point: edits.precise(x[at]) for point, x in seen.items()}
+        first, stream = (acts[point] for point in self._ends)
+        capture.require_finite(stream, "residual stream", batch.span.start)
+        whole = first + sum(acts[point] for layer in self._layers for point in layer[1:])
+        _require_small(self._model, whole - stream, stream)
+
+        def parts() -> Iterator[Tensor]:
+            yield first[:, None]
+            biases = torch.zeros_like(stream)
+            for (z, attn, *mlp), matrix in zip(self._layers, self._matrices, strict=True):
+                yield (heads := torch.einsum("nhc,hcd->nhd", acts[z], matrix.to(stream)))
+                yield from (acts[point][:, None] for point in mlp)
+                biases += acts[attn] - heads.sum(1)
+            yield biases[:, None]
+
+        return stream, parts()
+
+
+def _require_linear_heads(model: Hookable, z: Tensor, written: Tensor, matrix: Any) -> None:
+    """What attention writes beyond its heads' outputs must be the same at every position."""
+    rest = written - torch.einsum("nhc,hcd->nd", z, matrix.to(z))
+    _require_small(model, rest - rest.mean(0), written)
+
+
+def _require_small(model: Hookable, error: Tensor, whole: Tensor) -> None:
+    precision = torch.finfo(next(model.named_parameters())[1].dtype).eps
+    if error.norm() > max(1e-3, 16 * precision) * whole.norm():
+        raise ValueError(
+            f"in {described(model)} the stream is not the sum of what heads and MLPs write: "
+            "a norm comes after them, or an edit is adding to it"
+        )
+
+
+def _of_direction(direction: Any, n_games: int) -> Reader:
+    vectors = torch.atleast_2d(edits.finite(direction, "the direction").detach())
+    positions.require_one_each(len(vectors), n_games, "directions")
+
+    def reader(stream: Tensor, games: Tensor) -> tuple[Tensor, Tensor]:
+        if vectors.shape[1:] != stream.shape[1:]:
+            raise ValueError(
+                f"the direction has shape {[*vectors.shape]}, for a stream of {stream.shape[1]}"
+            )
+        return vectors[games % len(vectors), :, None].to(stream), stream.new_zeros(1, 1)
+
+    return reader
+
+
+def _of_probe(
+    model: Hookable, probe: Probe, layer: int, feature: Choice | None, to: Any, against: Any
+) -> tuple[Reader, tuple[str, ...]]:
+    if probe.hidden_weight is not None or probe.site != "resid_post":
+        raise ValueError(f"{probe} is not linear in the stream; fit a linear one at resid_post")
+    probe._check(model, expect_same=True)
+    n_features = len(probe._seen)
+    wanted = range(n_features) if feature is None else feature
+    # A class that a feature never takes still has a score, so the classes are looked up apart.
+    chosen = indices(
+        wanted, names := probe.features or tuple(map(str, range(n_features))), "feature"
+    )
+    rows = torch.cat([probe.weight[layer], probe.bias[layer][None]]).reshape(
+        -1, *probe._seen.shape
+    )[:, chosen]
+    if probe.predicts == "numbers":
+        rows = rows[..., 0]
+    elif to is None:
+        raise ValueError(f"name the probe's class, such as to={(probe.names or (0,))[0]!r}")
+    else:
+        classes = probe.names or tuple(map(str, range(rows.shape[2])))
+        first, *second = (
+            rows[..., int(indices(c, classes, "class"))] for c in (to, against) if c is not None
+        )
+        rows = first - sum(second)
+    several = tuple(names[index] for index in chosen) if len(chosen) > 1 else ()
+    return lambda stream, _: (rows[None, :-1].to(stream), rows[-1:].to(stream)), several
+
+
+def _of_logit(model: Hookable, text: prompts.Prompts, token: Answers, against: Any) -> Reader:
+    design = required_design(model, "splitting a logit")
+    weights, answers = (
+        design.weights,
+        [tokens_of(model, t) for t in (token, against) if t is not None],
+    )
+    for each in answers:
+        positions.require_one_each(len(each), len(text), "tokens")
+    if not fast.agrees(
+        fast.FastForward(design), model, Batch.of(text, [0]).tokens
+    ) and not has_hooks(model):
+        raise ValueError(f"{described(model)} computes its logits in a way that mwi does not know")
+
+    def reader(stream: Tensor, games: Tensor) -> tuple[Tensor, Tensor]:
+        def picked(table: Tensor) -> Tensor:
+            first, *second = (table[..., each[games % len(each)]] for each in answers)
+            return first - sum(second)
+
+        columns, constant = picked(weights["unembed.W_U"]).T, stream.new_zeros(len(stream))
+        if "unembed.b_U" in weights:
+            constant += picked(weights["unembed.b_U"])
+        if "ln_final.b" in weights:
+            constant += columns @ weights["ln_final.b"]
+        columns = columns * weights.get("ln_final.w", 1)
+        if not design.rms:
+            stream, columns = (x - x.mean(1, keepdim=True) for x in (stream, columns))
+        scale = (stream.square().mean(1, keepdim=True) + design.eps).rsqrt()
+        return (columns * scale)[..., None], constant[:, None]
+
+    return reader

@@ -1,0 +1,304 @@
+"""One neuron, or one latent of a dictionary: what it reads, what it writes, and when it fires."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from mwi import inputs, results, stats
+from mwi.hooks.core import capture, prompts, sites, words
+from mwi.hooks.core.designs import required_design
+from mwi.hooks.core.prompts import Prompts
+from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.features.dictionaries import encoder_of
+from mwi.hooks.probes.labels import Label, Labelled
+from mwi.hooks.probes.probe import Probe
+from mwi.results import Panel, Tables
+from mwi.undo import tool
+
+_CONTEXT, _THRESHOLDS, _BINS, _MOST_TOKENS = 8, 20, 30, 100
+_MAX_LABELS = 2**28
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Neuron(Tables):
+    """Several tables about one neuron or one latent, each with its figure. `neuron` returns it.
+
+    Attributes:
+        title: Which unit it is.
+        activations: Its value at every token, as a tensor `[game, pos]` with NaN at padding.
+        w_in: The direction in the stream that it reads, after the norm's gain; or None if unknown.
+        w_out: The direction that it writes; or None if unknown.
+
+    Examples:
+        >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(4)
+        >>> list(mwi.neuron(model, games, layer=5, index=139).tables)
+        ['top', 'unembedding']
+
+    Guide: [neurons](components.md#neurons).
+    """
+
+    title: str
+    activations: Float[Tensor, "game pos"]
+    w_in: Float[Tensor, " d"] | None
+    w_out: Float[Tensor, " d"] | None
+    _panels: Sequence[Panel]
+
+
+@tool
+def neuron(
+    model: Hookable,
+    games: inputs.Games,
+    *,
+    layer: int,
+    index: int,
+    probe: Probe | None = None,
+    label: Label | None = None,
+    dictionary: Any = None,
+    site: str | None = None,
+    top: int = 10,
+) -> Neuron:
+    """Look at one MLP neuron, or at one latent of a sparse autoencoder.
+
+    The table `top` has the tokens at which it fires most, and `unembedding` the logits that it
+    raises. The other tables need a `probe` or a `label`.
+
+    Args:
+        model: Any model that mwi's tools take. The tables of weights need a
+            [known architecture](circuits.md#limits), and are otherwise left out.
+        games: Games or prompts, in any form that `prompts` takes.
+        layer: The unit's layer, counted from 0.
+        index: Its number in that layer's MLP, or in `dictionary`.
+        probe: A linear probe of the stream. The table `weights` compares the unit's input and
+            output with this layer's directions, and `span` says how much of each lies among them.
+        label: A label of classes: its name, a `Target` or a function. The tables `by label`,
+            `detector`, `spectrum` and `top labels` split the activations by it.
+        dictionary: A sparse autoencoder, or anything else that `score_dictionary` takes. Its
+            weights are read from `W_enc` and `W_dec`, if it has them.
+        site: What the unit belongs to: by default `"mlp_post"`, or with a dictionary
+            `"resid_post"`.
+        top: How many of the largest activations to list.
+
+    Returns:
+        A `Neuron`.
+
+    Examples:
+        >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(8)
+        >>> probe = mwi.load_probe("classic-6x6", "board")
+        >>> unit = mwi.neuron(model, games, layer=5, index=139, probe=probe, label="board")
+        >>> boards = unit.plot("weights")
+
+    Guide: [neurons](components.md#neurons).
+    """
+    point = sites.locate(model, site or ("mlp_post" if dictionary is None else "resid_post"), layer)
+    if not isinstance(top, int) or top < 1:
+        raise ValueError(f"top is {top!r}; it must be a whole number, 1 or more")
+    data = None if label is None else Labelled.of(model, games, label)
+    text = data.text if data and data.text is not None else prompts.fitted(model, games)
+    values = torch.cat([*_activations(model, text, point, index, dictionary)])
+    values[~text.mask] = torch.nan
+    w_in, w_out, to_logits = _weights(model, point, index, dictionary)
+    panels = [_top(model, text, values, top)]
+    if to_logits is not None:
+        panels.append(_unembedding(model, to_logits))
+    if probe is not None:
+        if w_in is None or w_out is None:
+            raise ValueError("this unit's weights in the stream are not known, so no probe applies")
+        probe._check(model, expect_same=True)
+        panels += _against_probe(probe, layer, {"input": w_in, "output": w_out})
+    if data is not None:
+        panels += _by_label(data, values)
+    title = f"{'Unit' if dictionary is None else 'Latent'} {index} at {point.name}"
+    return Neuron(title, values, w_in, w_out, panels)
+
+
+def _activations(
+    model: Hookable, text: Prompts, point: Point, index: int, dictionary: Any
+) -> Iterator[Tensor]:
+    encode = None if dictionary is None else encoder_of(dictionary)
+    for rows, (acts,) in capture.stream(model, text, [point], "reading"):
+        capture.require_finite(acts, point.name, rows.start)
+        units = acts.flatten(2).flatten(0, 1)
+        units = encode(units.cpu()) if encode else units
+        yield (
+            units[:, sites.index(index, units.shape[1], "unit")].view(acts.shape[:2]).cpu().clone()
+        )
+
+
+def _weights(
+    model: Hookable, point: Point, index: int, dictionary: Any
+) -> tuple[Tensor | None, ...]:
+    """What the unit reads, what it writes, and what that adds to each logit."""
+    try:
+        design = required_design(model, "a neuron's weights")
+    except ValueError:
+        design = None
+    w_in = w_out = None
+    if hasattr(dictionary, "W_dec") and point.kind in (*sites.STREAM, "attn_out", "mlp_out"):
+        w_in, w_out = dictionary.W_enc[:, index], dictionary.W_dec[index]
+    elif dictionary is None and design and point.kind in ("mlp_pre", "mlp_post"):
+        own, prefix = design.weights, f"blocks.{point.layer}."
+        reading = own.get(f"{prefix}mlp.W_gate", own[f"{prefix}mlp.W_in"])
+        w_in, w_out = (
+            reading[:, index] * own.get(f"{prefix}ln2.w", 1),
+            own[f"{prefix}mlp.W_out"][index],
+        )
+        w_in = w_in if design.rms else w_in - w_in.mean()
+    to_logits = design.to_logits(w_out) if design and w_out is not None else None
+    return tuple(
+        None if x is None else x.detach().cpu().float().clone() for x in (w_in, w_out, to_logits)
+    )
+
+
+def _top(model: Hookable, text: Prompts, values: Tensor, n: int) -> Panel:
+    rows = []
+    for flat in values.flatten().nan_to_num(-torch.inf).topk(min(n, int(text.mask.sum()))).indices:
+        game, pos = divmod(int(flat), values.shape[1])
+        row = {"game": game, "pos": pos, "value": float(values[game, pos])}
+        if not text.tokens.is_floating_point():
+            tokens = text.tokens[game, : pos + 1][text.mask[game, : pos + 1]][-_CONTEXT:].tolist()
+            rows.append(
+                row | {"ends with": " ".join(name.strip() for name in words.names(model, tokens))}
+            )
+        else:
+            rows.append(row)
+    return Panel("top", "The tokens at which it fires most.", pd.DataFrame(rows))
+
+
+def _unembedding(model: Hookable, to_logits: Tensor) -> Panel:
+    tokens, centred = torch.arange(len(to_logits)), to_logits - to_logits.mean()
+    about = "What it adds directly to each logit, less the mean, before the last norm's scale."
+    if len(tokens) > _MOST_TOKENS:
+        order = centred.argsort(descending=True)
+        tokens, about = (
+            torch.cat([order[:10], order[-10:]]),
+            f"{about} These are the ten at each end.",
+        )
+    table = pd.DataFrame({"feature": words.names(model, tokens.tolist()), "value": centred[tokens]})
+    return results.by_feature(
+        "unembedding", about, table.assign(side="logits"), by="side", title="weight"
+    )
+
+
+def _against_probe(probe: Probe, layer: int, sides: dict[str, Tensor]) -> list[Panel]:
+    rows = probe._rows()[layer if len(probe.weight) > 1 else 0].float()
+    features = probe.features or [*map(str, range(len(rows)))]
+    classes = probe.names if len(probe.names) == rows.shape[1] else [""] * rows.shape[1]
+    cosines = [
+        (f"{side}: {name}".rstrip(": "), feature, float(F.cosine_similarity(row, w, 0)))
+        for side, w in sides.items()
+        for name, by_feature in zip(classes, rows.transpose(0, 1), strict=True)
+        for feature, row in zip(features, by_feature, strict=True)
+    ]
+    flat = rows.flatten(0, 1).double()
+    projector = torch.linalg.pinv(flat, rtol=1e-4) @ flat
+    shares = {
+        side: float((projector @ F.normalize(w, dim=0).double()).square().sum())
+        for side, w in sides.items()
+    }
+    shares["random direction"] = float(projector.diagonal().mean())
+    table = pd.DataFrame(cosines, columns=["side", "feature", "value"])
+    about = "The cosine of its input and output weights with each of the probe's directions."
+    return [
+        results.by_feature("weights", about, table, by="side", title="cosine"),
+        Panel(
+            "span",
+            "The share of each weight's squared length that lies among the probe's directions.",
+            pd.DataFrame({"side": [*shares], "value": [*shares.values()]}),
+        ),
+    ]
+
+
+def _by_label(data: Labelled, values: Tensor) -> list[Panel]:
+    schema = data.schema
+    if schema.kind != "classes":
+        raise ValueError(f"activations are split by classes, and this label holds {schema.kind}")
+    if values.numel() * np.prod(schema.shape) > _MAX_LABELS:
+        raise ValueError("that is too many labels to split by; use fewer games")
+    batches = [*data.beside([(slice(None), values[None, ..., None].nan_to_num())], "the unit")]
+    known, x = batches[0].mask.numpy(), values.nan_to_num().numpy()
+    if not known.any():
+        raise ValueError("the label is masked at every position")
+    classes = batches[0].values.reshape(*known.shape, -1).numpy()
+    holds = (classes[..., None] == np.arange(len(schema.names))) & known[..., None, None]
+    axes = {"feature": schema.features or [*map(str, range(holds.shape[2]))], "class": schema.names}
+    means = stats.table(np.einsum("gp,gpfc->gfc", x, holds), holds.sum(1), axes)
+    highest = known & (x >= np.quantile(x[known], 0.99))
+    at_the_top = stats.table(
+        holds.sum(1, where=highest[..., None, None]), highest.sum(1)[:, None, None], axes
+    )
+    panels = [
+        results.by_feature(
+            "by label",
+            "Its mean activation where each class holds.",
+            means,
+            by="class",
+            title="mean",
+        ),
+        results.by_feature(
+            "top labels",
+            "How often each class holds at its top 1% of tokens.",
+            at_the_top,
+            by="class",
+            title="share",
+        ),
+    ]
+    return panels + (
+        _detector(x, known, holds.reshape(*known.shape, -1), means) if len(x) > 1 else []
+    )
+
+
+def _detector(
+    x: np.ndarray, known: np.ndarray, holds: np.ndarray, variables: pd.DataFrame
+) -> list[Panel]:
+    """The variable and the threshold are chosen on the even games, and scored on the odd ones."""
+    if not known[::2].any():
+        return []
+    levels = np.quantile(x[::2][known[::2]], 1 - np.geomspace(0.9, 0.002, _THRESHOLDS))
+    fires = (x[..., None] > levels) & known[..., None]
+    hits = fires.transpose(0, 2, 1).astype(np.float32) @ holds.astype(np.float32)
+    counts = np.broadcast_arrays(
+        hits, fires.sum(1)[..., None], holds.sum(1)[:, None], known.sum(1)[:, None, None]
+    )
+    with np.errstate(all="ignore"):
+        fitted = stats.f1_and_balanced_accuracy(*(each[::2].sum(0) for each in counts))
+    # F1 alone would pick a class that nearly always holds, so it must beat always saying yes.
+    always = 2 * counts[2][::2].sum(0) / (counts[2][::2].sum(0) + counts[3][::2].sum(0))
+    level, best = np.unravel_index(np.nan_to_num(fitted[0] - always, nan=-1).argmax(), always.shape)
+    name = "{feature} is {class}".format_map(variables.iloc[best].to_dict())
+    scores = stats.bootstrap(
+        lambda *sums: stats.f1_and_balanced_accuracy(*sums).T,
+        *(each[1::2, level, best] for each in counts),
+    )
+    table = stats.tidy(scores, {"metric": ["f1", "balanced_accuracy"]})
+    edges, spectrum = np.histogram_bin_edges(x[known], _BINS), []
+    for arm, where in {name: holds[..., best], "the rest": known & ~holds[..., best]}.items():
+        bins = np.stack(
+            [np.histogram(game[at], edges)[0] for game, at in zip(x, where, strict=True)]
+        )
+        axes = {"arm": [arm], "activation": (edges[1:] + edges[:-1]) / 2}
+        spectrum.append(stats.table(bins, where.sum(1)[:, None], axes))
+    return [
+        Panel(
+            "detector",
+            f"The unit above {levels[level]:.3g} as a detector of the class that it marks best, "
+            f"{name}. Both are chosen on half of the games, and scored on the others.",
+            table.assign(variable=name, threshold=levels[level]),
+        ),
+        results.curves(
+            "spectrum",
+            "How its activations are spread where that class holds, and elsewhere.",
+            pd.concat(spectrum, ignore_index=True),
+            x="activation",
+            by="arm",
+            y="share of tokens",
+        ),
+    ]

@@ -1,0 +1,70 @@
+"""A number for each square, drawn as boards side by side."""
+
+from __future__ import annotations
+
+import math
+from html import escape
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from mwi.viz import theme
+
+_COLUMNS, _SIDE = 4, 200
+
+
+def boards(table: pd.DataFrame, *, by: str, title: str) -> go.Figure:
+    """A board for each value of `by`, on one scale with white at 0. `feature` names the square."""
+    table = table[table["feature"].str.fullmatch("[a-h][1-8]")]
+    size, groups = table["feature"].str[1].astype(int).max(), table.groupby(by, sort=False)
+    n_columns = 3 if groups.ngroups in (5, 6, 9) else min(groups.ngroups, _COLUMNS)
+    n_rows, letters = math.ceil(groups.ngroups / n_columns), [*"abcdefgh"[:size]]
+    titles = [escape(str(name), quote=False) for name, _ in groups]
+    figure = make_subplots(
+        n_rows,
+        n_columns,
+        subplot_titles=titles,
+        horizontal_spacing=0.05,
+        vertical_spacing=0.26 / n_rows,
+    )
+    for index, (_, rows) in enumerate(groups):
+        cells = np.full((size, size), np.nan)
+        for square, value in zip(rows["feature"], rows["value"], strict=True):
+            cells[int(square[1]) - 1, letters.index(square[0])] = value
+        look = {
+            "coloraxis": "coloraxis",
+            "xgap": 1,
+            "ygap": 1,
+            "hovertemplate": "%{x}%{y}: %{z:.3g}<extra></extra>",
+        }
+        place = {"row": index // n_columns + 1, "col": index % n_columns + 1}
+        figure.add_heatmap(x=letters, y=[*range(1, size + 1)], z=cells, **look, **place)
+    top = table["value"].abs().max() or 1
+    colours = (
+        [theme.WRONG, theme.WHITE, theme.MODEL]
+        if table["value"].min() < 0
+        else [theme.WHITE, theme.MODEL]
+    )
+    scale = {"colorscale": colours, "cmin": -top if len(colours) > 2 else 0, "cmax": top}
+    bar = {
+        "title": escape(title),
+        "thickness": 12,
+        "lenmode": "pixels",
+        "len": _SIDE,
+        "y": 1,
+        "yanchor": "top",
+    }
+    side = _SIDE if groups.ngroups > 1 else 1.5 * _SIDE
+    figure.update_layout(
+        theme.LAYOUT, coloraxis={**scale, "colorbar": bar}, plot_bgcolor=theme.GRID
+    )
+    figure.update_layout(
+        width=n_columns * side + 100,
+        height=n_rows * (side + 30) + 25,
+        margin={"l": 28, "r": 90, "t": 30, "b": 28},
+    )
+    axis = {"showgrid": False, "zeroline": False, "fixedrange": True, "tickfont_size": 11}
+    figure.update_xaxes(**axis).update_yaxes(autorange="reversed", dtick=1, **axis)
+    return figure.update_annotations(font_size=13)
