@@ -11,7 +11,7 @@ demo: $(VENV)/.mwi
 	$(BIN)/mwi report classic --out report.html
 
 lab: $(VENV)/.mwi
-	$(PIP) -q 'jupyterlab>=4'
+	$(PIP) -q -e '.[lab,sae]'
 	$(BIN)/jupyter lab tutorials
 
 test: $(VENV)/.warm

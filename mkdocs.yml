@@ -45,6 +45,8 @@ nav:
       - tutorials/5-gene-network-agents.md
       - tutorials/6-bring-your-own-model.md
       - tutorials/7-bring-your-own-world.md
+      - tutorials/8-draw-a-circuit-in-gpt-2.md
+      - tutorials/9-enter-the-scoreboard.md
   - How to:
       - explorer.md
       - worlds.md
@@ -54,8 +56,12 @@ nav:
       - hooks.md
       - probes.md
       - patching.md
+      - circuits.md
+      - components.md
       - steering.md
       - alignment.md
+      - dictionaries.md
+      - scoreboard.md
       - reservoirs.md
       - agents.md
       - talk.md

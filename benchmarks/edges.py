@@ -6,9 +6,10 @@ Each runs in a fresh process on one thread, so that its peak memory is its own; 
 """
 
 import multiprocessing
-import resource
+import re
 import time
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -66,11 +67,12 @@ def on_gpt2(score):
     with warnings.catch_warnings(action="ignore"):
         model = HookedTransformer.from_pretrained("gpt2", device="cpu")
     pair = torch.randint(1, 5000, (2, PAIRS, LENGTH), generator=torch.Generator().manual_seed(0))
-    with open("/proc/self/clear_refs", "w") as peak:
-        peak.write("5")  # loading takes more memory than scoring, so the peak starts afresh
+    # Loading takes more memory than scoring, so the peak starts afresh.
+    Path("/proc/self/clear_refs").write_text("5")
     began = time.process_time()
     scores = score(model, *pair).numpy()
-    return scores, time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]
+    return scores, time.process_time() - began, int(peak)
 
 
 def exact_sweep():

@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from mwi.hooks.core.usual_metrics import kl_divergence as kl_divergence
     from mwi.hooks.core.usual_metrics import logit_difference as logit_difference
     from mwi.hooks.core.wrapping import wrap as wrap
+    from mwi.hooks.features.autoencoders import load_sae as load_sae
+    from mwi.hooks.features.autoencoders import train_sae as train_sae
     from mwi.hooks.features.dictionaries import DictionaryScore as DictionaryScore
     from mwi.hooks.features.dictionaries import score_dictionary as score_dictionary
     from mwi.hooks.features.neurons import Neuron as Neuron
@@ -65,6 +67,8 @@ if TYPE_CHECKING:
     from mwi.hooks.steering.responses import Response as Response
     from mwi.hooks.steering.responses import cross_probe as cross_probe
     from mwi.hooks.steering.responses import dose_response as dose_response
+    from mwi.hooks.steering.subspaces import Subspace as Subspace
+    from mwi.hooks.steering.subspaces import find_subspace as find_subspace
     from mwi.models.agent_loader import load_agent as load_agent
     from mwi.models.loading import load as load
     from mwi.models.loading import load_bridge as load_bridge
@@ -72,6 +76,9 @@ if TYPE_CHECKING:
     from mwi.results import Result as Result
     from mwi.scoring.board_edits import EditScore as EditScore
     from mwi.scoring.board_edits import score_edits as score_edits
+    from mwi.scoring.scoreboard import Scoreboard as Scoreboard
+    from mwi.scoring.scoreboard import scoreboard as scoreboard
+    from mwi.scoring.scoreboard import scoreboard_tasks as scoreboard_tasks
     from mwi.studies.catalogue import study as study
     from mwi.studies.findings import Study as Study
     from mwi.studies.findings import load_study as load_study
@@ -110,7 +117,9 @@ _MODULES = {
     "RegressionScore": "hooks.probes.regression_score",
     "Response": "hooks.steering.responses",
     "Result": "results",
+    "Scoreboard": "scoring.scoreboard",
     "Study": "studies.findings",
+    "Subspace": "hooks.steering.subspaces",
     "Target": "worlds.base",
     "World": "worlds.base",
     "ablate": "hooks.circuits.patching",
@@ -130,6 +139,7 @@ _MODULES = {
     "explore": "explorer.widget",
     "faithfulness": "hooks.circuits.faithfulness",
     "faithfulness_curve": "hooks.circuits.faithfulness",
+    "find_subspace": "hooks.steering.subspaces",
     "fit_probe": "hooks.probes.training",
     "intervene": "hooks.steering.interventions",
     "kl_divergence": "hooks.core.usual_metrics",
@@ -139,6 +149,7 @@ _MODULES = {
     "load_bridge": "models.loading",
     "load_circuit": "hooks.circuits.circuit",
     "load_probe": "hooks.probes.stored",
+    "load_sae": "hooks.features.autoencoders",
     "load_study": "studies.findings",
     "logit_difference": "hooks.core.usual_metrics",
     "logit_lens": "hooks.circuits.logit_lens",
@@ -157,6 +168,8 @@ _MODULES = {
     "run_grid": "studies.grid",
     "score_dictionary": "hooks.features.dictionaries",
     "score_edits": "scoring.board_edits",
+    "scoreboard": "scoring.scoreboard",
+    "scoreboard_tasks": "scoring.scoreboard",
     "steer": "hooks.steering.directions",
     "stream_activations": "hooks.core.activations",
     "study": "studies.catalogue",
@@ -164,6 +177,7 @@ _MODULES = {
     "train_agent": "train.ppo.run",
     "train_model": "train.gpt.run",
     "train_probe": "hooks.probes.training",
+    "train_sae": "hooks.features.autoencoders",
     "untrained": "hooks.core.controls",
     "world": "worlds.registry",
     "wrap": "hooks.core.wrapping",

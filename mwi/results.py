@@ -22,7 +22,16 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 FORMAT = Format("mwi-study", version=1, fields={"name": str, "title": str, "panels": list})
-_CHARTS = ("curves", "bars", "points", "heatmap", "signed_heatmap", "boards", "circuit")
+_CHARTS = (
+    "curves",
+    "bars",
+    "points",
+    "heatmap",
+    "signed_heatmap",
+    "boards",
+    "circuit",
+    "standings",
+)
 _MOST_ROWS_SHOWN = 100
 _INTERVALS = " The columns low and high are a 95% interval over games."
 

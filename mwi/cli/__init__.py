@@ -15,7 +15,7 @@ from typing import NoReturn
 import mwi
 from mwi.cli.output import say
 
-_COMMANDS = ("list", "report", "train", "study", "talk")
+_COMMANDS = ("list", "report", "train", "study", "score", "talk")
 """Each is a module here, with `ABOUT`, `EXAMPLE`, `add_flags` and `run`."""
 
 

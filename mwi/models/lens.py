@@ -37,6 +37,10 @@ def has_hooked_transformer() -> bool:
     return int(version("transformer-lens").split(".")[0]) < 4
 
 
+def built(stored: Checkpoint, device: str) -> Any:
+    return (hooked_transformer if has_hooked_transformer() else bridge)(stored, device)
+
+
 def hooked_transformer(stored: Checkpoint, device: str) -> HookedTransformer:
     from transformer_lens import HookedTransformer, HookedTransformerConfig
 

@@ -49,8 +49,7 @@ def load(
 
     Guide: [models](models.md).
     """
-    build = lens.hooked_transformer if lens.has_hooked_transformer() else lens.bridge
-    return _loaded(build, model, device, world, n_heads)
+    return _loaded(lens.built, model, device, world, n_heads)
 
 
 def load_bridge(

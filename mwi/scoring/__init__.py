@@ -1,1 +1,3 @@
 """Methods, scored against a world's true state."""
+
+TRACKS = ("circuits", "variables", "dictionaries")

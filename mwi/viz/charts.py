@@ -11,6 +11,7 @@ import plotly.graph_objects as go
 from mwi.viz import theme
 from mwi.viz.graphs import circuit as circuit
 from mwi.viz.squares import boards as boards
+from mwi.viz.standings import standings as standings
 
 _CONTROL_WORDS = (
     "majority",

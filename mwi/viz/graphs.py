@@ -41,7 +41,8 @@ def laid_out(table: pd.DataFrame) -> tuple[dict[str, tuple[float, float]], list[
     lines = []
     for (writer, reader, into), row in zip(ends, table.to_dict("records"), strict=True):
         start, end = np.array(nodes[writer]), np.array(nodes[reader])
-        bend = _bend(writer, reader, start, end) + [9 * ("qkv".index(into) - 1) if into else 0, 0]
+        bend = _bend(writer, reader, start, end)
+        bend[0] += 9 * ("qkv".index(into) - 1) if into else 0
         t = np.linspace(0, 1, 15)[:, None]
         tip, score = row["edge"], row["score"]
         if not pd.isna(score):
@@ -112,7 +113,7 @@ def _bend(writer: str, reader: str, start: np.ndarray, end: np.ndarray) -> np.nd
         return (start + end) / 2
     if "a" in (writer[0], reader[0]):
         head, other = (start, end) if writer[0] == "a" else (end, start)
-        return np.array([head[0], other[1]])
+        return np.array([head[0], other[1]], float)
     return (start + end) / 2 + [min(0.5 * (start[1] - end[1] - ROW), 0.45 * WIDTH), 0]
 
 

@@ -176,7 +176,7 @@ def test_half_precision_comes_close_in_every_tool(dtype):
     module = Alone("gpt2").module.to(dtype)
     half, full = mwi.wrap(module), mwi.wrap(copy.deepcopy(module).float())
     tokens = torch.randint(1, VOCAB, (2, 60, 5), generator=torch.Generator().manual_seed(0))
-    for name, call in TOOLS.items():
+    for name, call in (TOOLS | ON_THE_GRAPH).items():
         found, wanted = (torch.as_tensor(np.array(call(m, *tokens))).double() for m in (half, full))
         assert (found - wanted).norm() < 0.1 * wanted.norm(), name
 
@@ -184,11 +184,12 @@ def test_half_precision_comes_close_in_every_tool(dtype):
 def test_no_grad_and_inference_mode_change_nothing():
     model = mwi.wrap(Alone("gpt2").module)
     tokens = torch.randint(1, VOCAB, (2, 12, 5), generator=torch.Generator().manual_seed(0))
-    wanted = {name: call(model, *tokens) for name, call in TOOLS.items()}
+    tools = TOOLS | ON_THE_GRAPH
+    wanted = {name: call(model, *tokens) for name, call in tools.items()}
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             model = mwi.wrap(Alone("gpt2").module)
-            for name, call in TOOLS.items():
+            for name, call in tools.items():
                 np.testing.assert_allclose(call(model, *tokens.clone()), wanted[name], atol=1e-4)
             assert not torch.is_grad_enabled()
 
@@ -200,7 +201,7 @@ def test_every_tool_gives_the_same_on_a_gpu(family):
     rng = np.random.default_rng(0)
     lengths = rng.integers(3, 6, 40)
     pair = [encoded([rng.integers(1, VOCAB, n).tolist() for n in lengths], "left") for _ in "ab"]
-    for name, call in TOOLS.items():
+    for name, call in (TOOLS if family == "bert" else TOOLS | ON_THE_GRAPH).items():
         np.testing.assert_allclose(
             call(on_gpu, *pair), call(on_cpu, *pair), atol=5e-3, err_msg=name
         )
@@ -253,4 +254,15 @@ TOOLS = {
     "dictionary": lambda m, a, b: mwi.score_dictionary(
         m, a, parity(m, a), first_acts(m, a)[3:5], layer=0
     ).df.query("metric != 'recovered'")["value"],
+    "subspace": lambda m, a, b: mwi.find_subspace(m, a, b, 3, layer=0, steps=2).basis,
+    "logit_lens": lambda m, a, b: mwi.logit_lens(m, a).logits,
+    "neuron": lambda m, a, b: mwi.neuron(m, a, layer=1, index=2).activations[:, -1],
+}
+ON_THE_GRAPH = {
+    "eap-ig": lambda m, a, b: mwi.patch_edges(m, a, b, answers(m)).by_game,
+    "exact edges": lambda m, a, b: mwi.patch_edges(m, a, b, answers(m), method="exact").by_game,
+    "faithfulness": lambda m, a, b: (
+        mwi.faithfulness(m, [(0, 0), (1, 1)], a, b, mwi.kl_divergence(m, a)).value
+    ),
+    "decompose": lambda m, a, b: mwi.decompose(m, a, token=3).by_game,
 }

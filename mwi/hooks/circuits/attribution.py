@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from mwi.hooks.circuits.effects import Effects
 from mwi.hooks.circuits.sweeps import Run, Sources, effects, source_of
 from mwi.hooks.core.adapters import hooked
 from mwi.hooks.core.batches import Batch, with_progress
 from mwi.hooks.core.edits import precise
+from mwi.hooks.core.gradients import OrdinaryTensors
 from mwi.hooks.core.metrics import require_gradient
 from mwi.hooks.core.sites import Point
 
@@ -76,19 +76,3 @@ def _changes(
         terms[~batch.mask] = 0
         found[point] = torch.einsum("sgp,gpu->gsu", spans.to(terms), terms).cpu().double()
     return found
-
-
-class OrdinaryTensors(TorchFunctionMode):
-    """Autograd refuses a tensor that was made in inference mode, such as a metric's answers."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ == "__get__":
-            return func(*args)
-        return func(*_ordinary(args), **{key: _ordinary(x) for key, x in (kwargs or {}).items()})
-
-
-def _ordinary(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map(_ordinary, value))
-    made_in_inference = type(value) in (Tensor, torch.nn.Parameter) and value.is_inference()
-    return value.clone() if made_in_inference else value

@@ -49,9 +49,9 @@ class EdgeScores(Result):
     clean: float
     corrupt: float
     _graph: Graph
-    _by_pos: tuple[Sequence[Any], Float[Tensor, "#game pos edge"]] | None
-    _peaks: list[int] | None
-    _exact: Callable[[list[int]], Float[Tensor, "#game 1 edge"]]
+    _by_pos: tuple[Sequence[Any], Float[Tensor, "#game pos edge"]] | None = None
+    _peaks: list[int] | None = None
+    _exact: Callable[[list[int]], Float[Tensor, "#game 1 edge"]] | None = None
 
     @cached_property
     def df(self) -> pd.DataFrame:
@@ -103,6 +103,7 @@ class EdgeScores(Result):
             raise ValueError(f"n is {n!r}; it must be a whole number, 2 or more")
         largest, rest = np.split(np.argsort(-abs(self._scores)), [max(n // 4, 1)])
         sample = [*largest, *np.random.default_rng(seed).permutation(rest)][:n]
+        assert self._exact is not None
         exact = self._exact(self._graph.numbers(self.edges[i] for i in sample)).mean((0, 1))
         return stats.errors(self._scores[sample], exact.numpy())
 

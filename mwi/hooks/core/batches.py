@@ -112,7 +112,7 @@ def batches(
     rows = torch.arange(len(text)) if rows is None else torch.as_tensor(rows)
     step = inputs.games_per_batch(model, text.mask.shape[1], batch_size)
     starts, with_mask = {*range(0, len(rows), step), len(rows)}, False
-    if (lengths := text._lengths[rows]).diff().any() and not _known_to_be_causal(model):
+    if (lengths := text._lengths[rows]).diff().any() and not known_to_be_causal(model):
         with_mask = _takes_a_mask(model)
         if _padding_matters(model, text, rows[lengths.argsort()[[0, -1]]], with_mask):
             starts |= {*(lengths.diff().nonzero()[:, 0] + 1).tolist()}
@@ -129,7 +129,7 @@ def with_progress(served: list[Batch], task: str) -> Iterator[Batch]:
             bar.update(len(batch.rows))
 
 
-def _known_to_be_causal(model: Any) -> bool:
+def known_to_be_causal(model: Any) -> bool:
     if lens.is_a(model, "HookedTransformer"):
         return model.cfg.attention_dir == "causal"
     return bool(lens.config_of(model) or inputs.size(model, "d_observation"))

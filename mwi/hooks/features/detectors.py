@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -11,13 +11,21 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import stats
+from mwi.hooks.features.encoders import Encoder
 from mwi.hooks.probes.labels import Batch, Schema
 
-Encoder = Callable[[Float[Tensor, "n d"]], Float[Tensor, "n unit"]]
-
 THRESHOLDS = 10
-_TRUSTED_PRECISION, _FEWEST_FIRINGS = 0.95, 10
-_NUMBERS_AT_ONCE = 2**24
+TRUSTED_PRECISION, FEWEST_FIRINGS = 0.95, 10
+_NUMBERS_AT_ONCE, _MAX_COUNTS = 2**24, 2**26
+
+
+def require_room(n_units: int, n_variables: int) -> int:
+    if n_units * THRESHOLDS * n_variables > _MAX_COUNTS:
+        raise ValueError(
+            f"{n_units:,} units by {n_variables:,} variables is over the limit of "
+            f"{_MAX_COUNTS // THRESHOLDS:,} pairs"
+        )
+    return n_units
 
 
 class Detectors:
@@ -63,7 +71,7 @@ class Detectors:
         f1 = 2 * hits / (fired + self._totals).clamp(min=1)
         self._best = f1.argmax(0)[self._varies]
 
-        trusted = (hits >= _TRUSTED_PRECISION * fired) & (fired >= _FEWEST_FIRINGS)
+        trusted = (hits >= TRUSTED_PRECISION * fired) & (fired >= FEWEST_FIRINGS)
         when_above, otherwise = trusted.float().chunk(2)
         self._votes = when_above - otherwise
         # Less than one vote: the commoner class wins a tie, as where nothing fires.

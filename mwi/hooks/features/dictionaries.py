@@ -7,25 +7,33 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from mwi import inputs, results, stats
-from mwi.hooks.core import edits, sites
-from mwi.hooks.core.sites import Hookable
-from mwi.hooks.features.detectors import THRESHOLDS, Detectors, Encoder
+from mwi.choices import require_one_of
+from mwi.hooks.core import sites
+from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.features import karvonen, splicing
+from mwi.hooks.features.detectors import Detectors, require_room
+from mwi.hooks.features.encoders import Encoder, constant, decoder_of, encoder_of, random_directions
 from mwi.hooks.probes.labels import Label, Labelled, Schema
 from mwi.hooks.probes.ridge import RidgeFitter
 from mwi.results import Panel, Result
 from mwi.undo import tool
 
-_MAX_COUNTS = 2**26
+Tables = tuple[dict[str, pd.DataFrame], pd.DataFrame]
+"""The measures of each arm, and the dictionary's best unit for each variable."""
+_MEANINGS = {
+    "mwi": "on held-out games: how many are recovered by a single unit, the best units' mean F1 "
+    "(coverage), and the share of the state that reliable units rebuild",
+    "karvonen": "by the protocol of Karvonen et al.: the best units' mean F1 (coverage), and the "
+    "F1 of the state that reliable units assert in other games (reconstruction)",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,11 +43,13 @@ class DictionaryScore(Result):
     A *variable* is one class of one feature of the label, such as "d3 is mine".
 
     Attributes:
-        df: For the dictionary, a random one and the supervised probe: how many variables are
+        df: For the dictionary, two floors and the supervised probe: how many variables are
             `recovered` by a single unit, those units' mean F1 as `coverage`, and the share of the
-            state that is `rebuilt` from the units that are reliable.
-        variables: Each variable's best `unit` in the dictionary, its threshold, and its F1 on
-            held-out games.
+            state that is `rebuilt` from the units that are reliable. Karvonen's protocol has
+            `coverage` and `reconstruction`. The dictionary also has its `l0` and, if it decodes,
+            its `explained_variance` and the model's `spliced_loss`.
+        variables: Each variable's best `unit` in the dictionary, its threshold, and its F1.
+        protocol: How it was scored.
 
     Examples:
         >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(10)
@@ -47,23 +57,24 @@ class DictionaryScore(Result):
         >>> list(score.variables.columns)
         ['feature', 'class', 'unit', 'side', 'threshold', 'f1']
 
-    Guide: [dictionaries](probes.md#dictionaries).
+    Guide: [dictionaries](dictionaries.md).
     """
 
     df: pd.DataFrame
     variables: pd.DataFrame
+    protocol: str = "mwi"
 
     @property
     def caption(self) -> str:
         return (
-            f"Of {len(self.variables)} true-or-false variables, on held-out games: how many are "
-            "recovered by a single unit, the best units' mean F1 (coverage), and the share of the "
-            "state that reliable units rebuild. A random dictionary is the floor, and the probe, "
-            "which saw the labels, is the ceiling."
+            f"Of {len(self.variables)} true-or-false variables, {_MEANINGS[self.protocol]}. A "
+            "random dictionary and a constant one are floors, and the probe, which saw the labels, "
+            "is the ceiling. l0 is the number of units that are active at a token."
         )
 
     def _figure(self) -> Panel:
-        shares = self.df.copy()
+        scored = self.df.loc[self.df["arm"] == "probe", "metric"]
+        shares = self.df[self.df["metric"].isin(scored)].copy()
         shares.loc[shares["metric"] == "recovered", ["value", "low", "high"]] /= len(self.variables)
         return results.bars("figure", "Each as a share.", shares, x="metric", by="arm", y="share")
 
@@ -81,13 +92,14 @@ def score_dictionary(
     min_f1: float = 0.9,
     holdout: float = 0.2,
     seed: int = 0,
+    protocol: str = "mwi",
 ) -> DictionaryScore:
     """Measure how much of a world's true state the single units of a dictionary hold.
 
     A *dictionary*, such as a sparse autoencoder, turns an activation into many units. A *variable*
     is one class of one feature of the label, such as "d3 is mine". Each variable's best unit and
     threshold are chosen on some games, and scored on the others. A random dictionary of the same
-    size is the floor, and a linear probe, which sees the labels, is the ceiling.
+    size and a constant one are floors, and a linear probe, which sees the labels, is the ceiling.
 
     Args:
         model: Any model that mwi's tools take.
@@ -102,6 +114,9 @@ def score_dictionary(
         min_f1: The F1 score from which a variable counts as recovered.
         holdout: The share of the games to score on.
         seed: Of the split and of the random dictionary.
+        protocol: `"karvonen"` scores as Karvonen et al. (2024) do, for figures that can be set
+            beside published ones. It splits the games in half, so give it 2,000, and it has no use
+            for `min_f1` and `holdout`.
 
     Returns:
         A `DictionaryScore`.
@@ -109,20 +124,47 @@ def score_dictionary(
     Examples:
         >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(10)
         >>> mwi.score_dictionary(model, games, "board", layer=5).df["arm"].unique().tolist()
-        ['random dictionary', 'dictionary', 'probe']
+        ['random dictionary', 'dictionary', 'probe', 'constant']
 
-    Guide: [dictionaries](probes.md#dictionaries).
+    Guide: [dictionaries](dictionaries.md).
     """
-    points, encode = [sites.locate(model, site, layer)], encoder_of(dictionary)
+    point, encode = sites.locate(model, site, layer), encoder_of(dictionary)
     data = Labelled.of(model, games, label, variant)
     if (schema := data.schema).kind != "classes":
         raise ValueError(f"a dictionary is scored on classes, and this label holds {schema.kind}")
     if not 0 < min_f1 <= 1:
         raise ValueError(f"min_f1 is {min_f1}; it must be above 0 and at most 1")
+    require_one_of(protocol, [*_MEANINGS], "protocol")
+    if protocol == "karvonen":
+        if (min_f1, holdout) not in ((0.9, 0.2), (0.9, 0.5)):
+            raise ValueError(
+                "Karvonen's protocol fixes its own split; leave out min_f1 and holdout"
+            )
+        holdout = 0.5
     fitted, held_out = (data.only(rows) for rows in inputs.split(len(data.rows), holdout, seed))
+    if protocol == "karvonen":
+        tables, variables = _as_published(model, point, encode, fitted, held_out, seed)
+    else:
+        tables, variables = _held_out(model, point, encode, fitted, held_out, min_f1, seed)
+    assert data.text is not None
+    own = splicing.measures(model, data.text[held_out.rows], point, encode, decoder_of(dictionary))
+    tables["dictionary"] = pd.concat([tables["dictionary"], own])
+    return DictionaryScore(stats.stack(tables, "arm"), variables, protocol)
+
+
+def _held_out(
+    model: Hookable,
+    point: Point,
+    encode: Encoder,
+    fitted: Labelled,
+    held_out: Labelled,
+    min_f1: float,
+    seed: int,
+) -> Tables:
+    schema = fitted.schema
 
     def known(task: str) -> Iterator[tuple[Tensor, Tensor]]:
-        for batch in fitted.batches(model, points, task):
+        for batch in fitted.batches(model, [point], task):
             acts, truth = batch.cpu().known(schema)
             if len(truth):
                 yield acts[0], truth
@@ -133,43 +175,30 @@ def score_dictionary(
             arm.count(acts, truth)
     for arm in arms.values():
         arm.choose()
-    for batch in held_out.batches(model, points, "scoring"):
+    for batch in held_out.batches(model, [point], "scoring"):
         for arm in arms.values():
             arm.score(batch.cpu())
-    tables = {name: arm.table(min_f1) for name, arm in arms.items()}
-    return DictionaryScore(stats.stack(tables, "arm"), arms["dictionary"].variables())
+    return {name: arm.table(min_f1) for name, arm in arms.items()}, arms["dictionary"].variables()
 
 
-def encoder_of(dictionary: Any) -> Encoder:
-    if isinstance(dictionary, str):
-        if dictionary != "neurons":
-            raise ValueError(f"unknown dictionary {dictionary!r}; the only name is 'neurons'")
-        return torch.clone
-    method = getattr(dictionary, "encode", None) or getattr(dictionary, "transform", dictionary)
-    if not callable(method):
-        method = partial(_project, edits.finite(dictionary, "the dictionary").cpu().float())
-
-    is_module = isinstance(dictionary, torch.nn.Module)
-
-    def encode(acts: Tensor) -> Tensor:
-        like = next(dictionary.parameters(), acts) if is_module else acts
-        given = acts.numpy() if hasattr(dictionary, "fit") else acts.to(like)
-        units = edits.finite(method(given), "the dictionary's output").cpu().float()
-        if units.ndim != 2 or len(units) != len(acts):
-            raise ValueError(
-                f"the dictionary made {[*acts.shape]} into {[*units.shape]}, not [n, unit]"
-            )
-        return units
-
-    return encode
-
-
-def _project(matrix: Float[Tensor, "unit d"], acts: Float[Tensor, "n d"]) -> Tensor:
-    if matrix.shape[1:] != acts.shape[1:]:
-        raise ValueError(
-            f"the dictionary has shape {[*matrix.shape]}; give [unit, {acts.shape[1]}]"
-        )
-    return acts @ matrix.T
+def _as_published(
+    model: Hookable, point: Point, encode: Encoder, fitted: Labelled, held_out: Labelled, seed: int
+) -> Tables:
+    fitting, scoring = (karvonen.Tokens.of(model, half, point) for half in (fitted, held_out))
+    n_units = require_room(encode(fitting.acts[:2]).shape[1], fitting.truth.shape[1])
+    ridge = RidgeFitter(1, fitting.acts.shape[1], fitting.truth.shape[1])
+    ridge.update(fitting.acts[None], fitting.truth.float())
+    encoders = {
+        "random dictionary": random_directions(n_units, fitting.acts.shape[1], seed),
+        "dictionary": encode,
+        "probe": _reader(ridge),
+        "constant": constant,
+    }
+    found = {
+        name: karvonen.score(each, fitting, scoring, fitted.schema)
+        for name, each in encoders.items()
+    }
+    return {name: table for name, (table, _) in found.items()}, found["dictionary"][1]
 
 
 def _arms(
@@ -178,26 +207,25 @@ def _arms(
     ridge, encoders, ranges = None, [encode], torch.empty(0)
     for acts, truth in known:
         if ridge is None:
-            n_units, ridge = encode(acts).shape[1], RidgeFitter(1, acts.shape[1], truth.shape[1])
-            if n_units * THRESHOLDS * truth.shape[1] > _MAX_COUNTS:
-                raise ValueError(
-                    f"{n_units:,} units by {truth.shape[1]:,} variables is over the limit of "
-                    f"{_MAX_COUNTS // THRESHOLDS:,} pairs"
-                )
-            # Not torch's generator: with a model's own seed it would draw that model's embedding.
-            noise = np.random.default_rng(seed).standard_normal(
-                (n_units, acts.shape[1]), np.float32
-            )
-            encoders.append(partial(_project, torch.from_numpy(noise)))
+            n_units = require_room(encode(acts).shape[1], truth.shape[1])
+            ridge = RidgeFitter(1, acts.shape[1], truth.shape[1])
+            encoders.append(random_directions(n_units, acts.shape[1], seed))
         ridge.update(acts[None], truth)
         seen = torch.cat([ranges, torch.stack([each(acts) for each in encoders])], 1)
         ranges = torch.stack(seen.aminmax(dim=1), 1)
     if ridge is None:
         raise ValueError("nothing to fit: the label is masked at every position")
-    (weight,), (bias,) = ridge.solve(1.0)
-    unit_range = torch.zeros_like(bias), torch.ones_like(bias)
+    n_variables = int(np.prod(schema.shape))
     return {
         "random dictionary": Detectors(schema, encoders[1], *ranges[1]),
         "dictionary": Detectors(schema, encode, *ranges[0]),
-        "probe": Detectors(schema, lambda acts: acts @ weight + bias, *unit_range),
+        "probe": Detectors(
+            schema, _reader(ridge), torch.zeros(n_variables), torch.ones(n_variables)
+        ),
+        "constant": Detectors(schema, constant, torch.zeros(1), torch.ones(1)),
     }
+
+
+def _reader(ridge: RidgeFitter) -> Encoder:
+    (weight,), (bias,) = ridge.solve(1.0)
+    return lambda acts: acts @ weight + bias

@@ -18,7 +18,7 @@ from mwi.hooks.core import capture, prompts, sites, words
 from mwi.hooks.core.designs import required_design
 from mwi.hooks.core.prompts import Prompts
 from mwi.hooks.core.sites import Hookable, Point
-from mwi.hooks.features.dictionaries import encoder_of
+from mwi.hooks.features.encoders import encoder_of
 from mwi.hooks.probes.labels import Label, Labelled
 from mwi.hooks.probes.probe import Probe
 from mwi.results import Panel, Tables

@@ -13,6 +13,7 @@ from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
 if TYPE_CHECKING:
+    from mwi.scoring.scoreboard import Scoreboard
     from mwi.studies.findings import Study
 
 
@@ -28,6 +29,14 @@ def studies(name: str, found: Sequence[Study], claims: pd.DataFrame, notes: Sequ
     return render(
         "studies.html", title=f"mwi study: {name}", studies=found, claims=claims, notes=notes
     )
+
+
+def scoreboard(boards: Sequence[Scoreboard]) -> str:
+    from mwi.scoring.scoreboard import rules_of
+    from mwi.scoring.tracks import stored
+
+    tracks = [(board, rules_of(board.track), stored.read(board.track)) for board in boards]
+    return render("scoreboard.html", title="The mwi scoreboard", tracks=tracks)
 
 
 def embed(name: str, figure: Figure) -> Markup:

@@ -12,7 +12,7 @@ from mwi.worlds.othello.variants import PAD
 from mwi.worlds.othello.world import Othello
 from mwi.worlds.pairs import checked_place
 
-_WALKS_PER_ROUND, _ROUNDS = 2000, 25
+_WALKS_PER_ROUND, _ROUNDS, _MAX_SETTLING = 2000, 25, 5000
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +113,11 @@ def settling_pairs(
     pos, rng = checked_place(world, n, seed, length, pos), np.random.default_rng(seed)
     two = type(world)({rules.name: 1 for rules in world._rivals()}, world.size)
     found = np.empty((2, 0, length), dtype=np.int64)
-    for _ in range(_ROUNDS):
+    if n > _MAX_SETTLING:
+        raise ValueError(f"cannot draw {n:,} settling pairs; ask for up to {_MAX_SETTLING:,}")
+    for round_ in range(_ROUNDS + n // 2):
+        if round_ >= _ROUNDS and found.shape[1] < 2 * round_:  # too few to get there
+            break
         size = min(max(8 * n, 64), 400)
         prefixes = ambiguous_prefixes(two, size, range(pos, pos + 1), int(rng.integers(2**61)))
         pair = [prefixes.after(prefixes.only[:, side], rng) for side in (1, 0)]

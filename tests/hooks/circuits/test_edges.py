@@ -208,3 +208,20 @@ def test_bad_requests_are_named(small, edges, model):
         mwi.patch_edges(small, CLEAN, CORRUPT, last)
     with mwi.ablate_edges(small, [], CORRUPT[:1]), pytest.raises(ValueError, match="must match"):
         small(torch.tensor([[1, 2]]))
+
+
+@pytest.mark.slow
+def test_mlp_5_feeds_the_routing_heads_from_the_settling_move():
+    model, world = mwi.load("classic+nomidflip-6x6"), mwi.world("classic+nomidflip-6x6")
+
+    def task(seed):
+        pairs = world.pairs(64, seed, settling=True)
+        own = (world.only_in(name, *pairs) for name in ("nomidflip", "classic"))
+        return *pairs, mwi.logit_difference(model, *own)
+
+    edges = mwi.patch_edges(model, *task(0))
+    places = edges.top(66).df.set_index("edge")["pos"]
+    assert places["m5->a6.h0<v>"] == places["m5->a6.h5<k>"] == 13
+    found, control = mwi.faithfulness(model, edges.top(663), *task(2)).df["value"]
+    assert found > 0.7
+    assert abs(control) < 0.1

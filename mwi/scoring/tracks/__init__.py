@@ -1,0 +1,1 @@
+"""The scoreboard's tracks. Each has `task`, `Judge`, `BUILT_IN` and its scores' `MEANINGS`."""

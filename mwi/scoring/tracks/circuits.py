@@ -1,0 +1,121 @@
+"""The circuits track: a method gives each edge a score."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mwi import stats
+from mwi.hooks.circuits.edge_scores import EdgeScores
+from mwi.hooks.circuits.edges import patch_edges
+from mwi.hooks.circuits.faithfulness import faithfulness_curve
+from mwi.hooks.circuits.graph import Graph
+from mwi.hooks.core.designs import required_design
+from mwi.hooks.core.fast import FastForward
+from mwi.hooks.core.metrics import MetricFunction
+from mwi.hooks.core.usual_metrics import logit_difference
+from mwi.scoring.tracks import planted
+from mwi.scoring.tracks.stored import SCORING, Entry, Stored
+from mwi.worlds.base import as_array
+
+ABOUT = "A method gives a score to each edge of a model's graph."
+MEANINGS = {
+    "agreement": "the correlation of the scores with each edge's exact effect on held-out pairs",
+    "cpr": "the area under the faithfulness of circuits of growing size, ranked by signed score",
+    "cmd": "the area between 1 and that curve, ranked by size of score, where lower is better",
+    "auroc": "the chance that a planted edge has a larger score, of either sign, than another edge",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class CircuitTask:
+    name: str
+    model: Any
+    clean: Int[Tensor, "pair pos"]
+    corrupt: Int[Tensor, "pair pos"]
+    metric: MetricFunction
+    edges: list[str]
+
+    def __repr__(self) -> str:
+        return f"<task {self.name}: {len(self.edges):,} edges, {len(self.clean)} pairs>"
+
+
+def task(stored: Stored, model: Any, split: str) -> CircuitTask:
+    data = stored.split(split)
+    metric = logit_difference(model, data["right"], data["wrong"])
+    pairs = data["clean"].long(), data["corrupt"].long()
+    return CircuitTask(stored.name, model, *pairs, metric, _graph(model).edges)
+
+
+class Judge:
+    def __init__(self, stored: Stored, model: Any) -> None:
+        self._task, self._graph = task(stored, model, SCORING), _graph(model)
+        self._exact = stored.split(SCORING)["exact"].double().numpy()  # [group of pairs, edge]
+
+    def __call__(self, answer: Any) -> pd.DataFrame:
+        own, scores = self._task, _scores(answer, self._task.edges)
+        ranked = EdgeScores(own.edges, torch.tensor(scores[None]), "exact", 1, 0, self._graph)
+        areas = faithfulness_curve(own.model, ranked, own.clean, own.corrupt, own.metric).areas
+        cpr, cmd = areas.query("arm == 'scores'")[["value", "low", "high"]].to_numpy()
+        found = {"agreement": stats.bootstrap(partial(_correlation, scores), self._exact)}
+        found |= {"cpr": cpr, "cmd": cmd}
+        if own.name == "planted":
+            is_planted = np.isin(own.edges, planted.EDGES)
+            beats = np.sign(abs(scores[is_planted, None]) - abs(scores[~is_planted])).mean(1)
+            found["auroc"] = stats.ratio((1 + beats) / 2, np.ones(1))
+        return stats.tidy(np.stack([*found.values()], 1), {"metric": [*found]})
+
+
+def _graph(model: Any) -> Graph:
+    return Graph.of(FastForward(required_design(model, "a circuit")))
+
+
+def _correlation(scores: Float[np.ndarray, " edge"], exact: np.ndarray) -> np.ndarray:
+    scores, exact = scores - scores.mean(), exact - exact.mean(1, keepdims=True)
+    return exact @ scores / np.linalg.norm(exact, axis=1) / np.linalg.norm(scores)
+
+
+def _scores(answer: Any, edges: list[str]) -> Float[np.ndarray, " edge"]:
+    answer = answer.df if isinstance(answer, EdgeScores) else answer
+    if isinstance(answer, pd.DataFrame) and {"edge", "score"} <= {*answer}:
+        answer = answer.set_index("edge")["score"]
+    if isinstance(answer, pd.Series) and not pd.api.types.is_integer_dtype(answer.index):
+        if not answer.index.is_unique:
+            raise ValueError("it gave an edge several scores")
+        answer = answer.to_dict()
+    if isinstance(answer, Mapping):
+        if unknown := answer.keys() - {*edges}:
+            raise ValueError(f"it scored {min(unknown, key=str)!r}, which is no edge of the model")
+        answer = [float(answer.get(edge, 0)) for edge in edges]
+    scores = as_array(answer)
+    if scores.shape != (len(edges),) or scores.dtype.kind not in "biuf":
+        found = f"shape {[*scores.shape]}" if scores.ndim else f"a {type(answer).__name__}"
+        raise ValueError(f"it returned {found}, and not a score for each of {len(edges):,} edges")
+    if not np.isfinite(scores).all():
+        raise ValueError("some of its scores are NaN or infinite")
+    if (scores == scores[0]).all():
+        raise ValueError("it gave every edge the same score, so they cannot be ranked")
+    return scores / float(abs(scores.astype(float)).max())
+
+
+def _patched(method: str, task: CircuitTask) -> EdgeScores:
+    return patch_edges(task.model, task.clean, task.corrupt, task.metric, method=method)
+
+
+BUILT_IN = {
+    "random": Entry(
+        lambda task: np.random.default_rng(0).standard_normal(len(task.edges)), "floor"
+    ),
+    "EAP": Entry(partial(_patched, "eap")),
+    "EAP-IG": Entry(partial(_patched, "eap-ig")),
+    "exact": Entry(partial(_patched, "exact")),
+    "exact, on the scoring pairs": Entry(partial(_patched, "exact"), "ceiling", SCORING),
+}

@@ -1,0 +1,130 @@
+"""The variables track: a method gives the subspace that carries a variable of the world."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Num
+from torch import Tensor
+
+from mwi import stats
+from mwi.hooks.core import prompts, sites
+from mwi.hooks.probes.training import fit_probe
+from mwi.hooks.steering.interchange import Basis, Interchange, agrees, at_one_token, logits_of
+from mwi.hooks.steering.subspaces import Subspace, find_subspace, random_basis
+from mwi.scoring.tracks.stored import SCORING, Entry, Stored
+from mwi.worlds.base import Episodes, as_array
+
+ABOUT = "A method gives a subspace, which is then swapped from one game into another."
+MEANINGS = {
+    "accuracy": "how often the model then predicts what the world would, where that changes",
+    "harm": "the accuracy that is lost on pairs that agree on the variable, where lower is better",
+    "kl": "the KL divergence from the world's prediction where it changes, in nats",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class VariableTask:
+    name: str
+    model: Any
+    base: Episodes
+    source: Episodes
+    target: Float[Tensor, "pair vocab"]
+    value: Num[Tensor, " pair"]
+    layer: int
+    site: str
+    k: int
+
+    def __repr__(self) -> str:
+        place = f"{self.site} of layer {self.layer}"
+        return f"<task {self.name}: {self.k} directions at {place}, {len(self.base):,} pairs>"
+
+
+def task(stored: Stored, model: Any, split: str) -> VariableTask:
+    data, settings = stored.split(split), stored.settings
+    base, source = (stored.games(data[side]) for side in ("base", "source"))
+    target = data["target"].float() / data["target"].float().sum(1, keepdim=True)
+    place = {key: settings[key] for key in ("layer", "site", "k")}
+    return VariableTask(stored.name, model, base, source, target, data["value"], **place)
+
+
+class Judge:
+    def __init__(self, stored: Stored, model: Any) -> None:
+        self._task, self._data = (own := task(stored, model, SCORING)), stored.split(SCORING)
+        texts = [prompts.whole(model, games) for games in (own.base, own.source)]
+        pairs = Interchange(model, texts[0], texts[1], sites.locate(model, own.site, own.layer))
+        self._runs, self._width = pairs.runs(torch.arange(len(own.base))), pairs.sources.shape[1]
+        self._before = agrees(logits_of(self._runs, torch.zeros(self._width, 0)), own.target)
+
+    def __call__(self, answer: Any) -> pd.DataFrame:
+        logits = logits_of(self._runs, _basis(answer, self._width, self._task.k))
+        target, changed = self._task.target, self._data["changed"]
+        right = after = agrees(logits, target)
+        if "sides" in self._data:  # 1 at the moves of the source's variant, and -1 at the other's
+            right = (logits.softmax(1) * self._data["sides"]).sum(1) > 0
+        kl = (torch.xlogy(target, target) - target * logits.log_softmax(1)).sum(1)
+        values = torch.stack([right.float(), self._before.float() - after.float(), kl], 1)
+        counted = torch.stack([changed, ~changed, changed], 1)
+        return stats.table((values * counted).numpy(), counted.numpy(), {"metric": [*MEANINGS]})
+
+
+def _basis(answer: Any, width: int, k: int) -> Basis:
+    given = as_array(answer.basis if isinstance(answer, Subspace) else answer)
+    columns = (
+        given[:, None] if given.ndim == 1 else given if given.shape[:1] == (width,) else given.T
+    )
+    fits = columns.ndim == 2 and len(columns) == width and 1 <= columns.shape[1] <= k
+    if not fits or given.dtype.kind not in "biuf":
+        found = f"shape {[*given.shape]}" if given.ndim else f"a {type(answer).__name__}"
+        raise ValueError(f"it returned {found}, and not up to {k} directions as [{width}, {k}]")
+    if not (np.isfinite(columns).all() and columns.any()):
+        raise ValueError("its directions are zero, NaN or infinite")
+    left, sizes, _ = torch.linalg.svd(torch.tensor(columns.astype(float)), full_matrices=False)
+    return left[:, sizes > 1e-6 * sizes[0]].float()
+
+
+def _sources(task: VariableTask) -> Float[Tensor, "pair d"]:
+    text = prompts.whole(task.model, task.source)
+    point = sites.locate(task.model, task.site, task.layer)
+    return at_one_token(task.model, text, point, text.last())
+
+
+def _differences(by_class: Float[Tensor, "class d"], k: int) -> Basis:
+    centred = by_class - by_class.mean(0)
+    return torch.linalg.svd(centred, full_matrices=False).Vh[: min(k, len(by_class) - 1)].T
+
+
+def _probe(task: VariableTask) -> Basis:
+    weight = fit_probe(_sources(task), task.value).weight[0]
+    return weight if weight.ndim == 1 else _differences(weight.T[task.value.unique()], task.k)
+
+
+def _means(task: VariableTask) -> Basis:
+    acts, value = _sources(task), task.value
+    classes = value > value.median() if value.is_floating_point() else value
+    return _differences(torch.stack([acts[classes == c].mean(0) for c in classes.unique()]), task.k)
+
+
+def _das(task: VariableTask) -> Subspace:
+    place: dict[str, Any] = {"layer": task.layer, "site": task.site, "k": task.k}
+    return find_subspace(task.model, task.base, task.source, task.target, holdout=0.02, **place)
+
+
+def _permuted(task: VariableTask) -> Subspace:
+    order = np.random.default_rng(0).permutation(len(task.target))
+    return _das(replace(task, target=task.target[order]))
+
+
+BUILT_IN = {
+    "random": Entry(lambda task: random_basis(task.model.cfg.d_model, task.k, 0), "floor"),
+    "DAS, permuted targets": Entry(_permuted, "control"),
+    "DAS, untrained model": Entry(_das, "control", untrained=True),
+    "probe": Entry(_probe),
+    "difference of means": Entry(_means),
+    "DAS": Entry(_das),
+    "DAS, on the scoring pairs": Entry(_das, "ceiling", SCORING),
+}
