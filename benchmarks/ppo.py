@@ -14,8 +14,9 @@ import mwi
 from mwi.reservoirs.policy import Policy
 from mwi.reservoirs.tasks.classic import Classic
 from mwi.reservoirs.tasks.envs import Envs
-from mwi.train.ppo.algorithm import PPO, Settings
+from mwi.train.ppo.algorithm import PPO
 from mwi.train.ppo.run import returns
+from mwi.train.ppo.settings import Settings
 
 TASK, ROLLOUTS, SEEDS, S = "CartPole-v1", 10, range(3), Settings()
 CLOCK = mwi.reservoir("weimann2004")

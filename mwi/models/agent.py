@@ -29,7 +29,9 @@ class Agent(Policy, HookedRootModule):
         HookedRootModule.setup(self)
         self.reservoir.name = reservoir.name  # setup() names every module after its place
 
-    def play(self, episodes: int = 10, *, seed: int = 0, steps: int = MAX_STEPS) -> Rollouts:
+    def play(
+        self, episodes: int = 10, *, seed: int = 0, steps: int = MAX_STEPS, sample: bool = False
+    ) -> Rollouts:
         """Play episodes that no training has seen, with any edits in force, and return them.
 
         The result is `Episodes` that also have `observations`, `outputs`, `rewards` and `returns`.
@@ -38,8 +40,11 @@ class Agent(Policy, HookedRootModule):
             episodes: How many to play, up to 1,000.
             seed: Of their starting states.
             steps: The most steps that an episode may take.
+            sample: Draw each action from the policy, and not take the likeliest. `outputs` then
+                include the noise of the draw.
         """
-        return Playing(self.card["task"], self.spaces, self._outputs, steps).sample(episodes, seed)
+        player = self._sampling(self._outputs, abs(seed)) if sample else self._outputs
+        return Playing(self.card["task"], self.spaces, player, steps).sample(episodes, seed)
 
     def __repr__(self) -> str:
         return f"<agent {self.reservoir.name} on {self.card.get('task')}>"

@@ -28,6 +28,9 @@ def controls(system: str, width: int | None = None) -> dict[str, str]:
     return {"identity": f"identity-{width}", **clamp, "random": f"random-{width}"}
 
 
+WITH_CONTROLS = (*PAPER, *sorted({name for each in SYSTEMS for name in controls(each).values()}))
+
+
 def built_in(name: str) -> Reservoir | None:
     from mwi.reservoirs.dynamics import Network
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from mwi.reservoirs.dynamics import Reservoir
 from mwi.reservoirs.tasks.envs import Spaces, as_given
+from mwi.reservoirs.tasks.play import Player
 
 SITES = ("encoded", "state", "rates", "output")
 """In the order computed. The critic reads `encoded`, and so never sees the system."""
@@ -38,6 +40,7 @@ class Policy(nn.Module):
         self.log_std = nn.Parameter(torch.zeros(0 if spaces.discrete else spaces.n_outputs))
         self.encoded, self.state, self.rates, self.output = (self._site() for _ in SITES)
         self.card: dict[str, Any] = {}
+        self._rng = np.random.default_rng(0)
         self.eval()
 
     def forward(self, observations: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch output"]:
@@ -54,26 +57,64 @@ class Policy(nn.Module):
         Args:
             observations: A tensor `[..., n]`.
         """
-        return self.critic(self._encode(observations)).squeeze(-1)
+        with self._as_trained():
+            return self.critic(self._encode(observations)).squeeze(-1)
 
-    def act(self, observation: ArrayLike | Mapping[str, ArrayLike]) -> Any:
-        """Return the agent's likeliest action, in the form that `env.step` takes.
+    def act(
+        self,
+        observation: ArrayLike | Mapping[str, ArrayLike],
+        *,
+        sample: bool = False,
+        seed: int | None = None,
+    ) -> Any:
+        """Return the agent's action, in the form that `env.step` takes.
 
         Args:
             observation: One as the task gives it, or a batch of them, which gets an action for
                 each.
+            sample: Draw the action from the policy, as in training, and not take the likeliest.
+            seed: Start the agent's stream of draws afresh from this. A loaded agent's starts at 0,
+                and goes on from call to call.
         """
         flat = as_given(self.card["task"], self.spaces.n_observations, observation)
         if not np.isfinite(flat).all():
             raise ValueError("the observation holds NaN or infinite values")
-        action = self.spaces.action(self._outputs(flat))
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
+        player = self._sampling(self._outputs, self._rng) if sample else self._outputs
+        action = self.spaces.action(player(flat))
         return action.item() if self.spaces.discrete and not action.ndim else action
 
     @torch.inference_mode()
     def _outputs(
         self, observations: Float32[np.ndarray, "*batch n"]
     ) -> Float32[np.ndarray, "*batch output"]:
-        return self(torch.tensor(observations)).cpu().numpy()
+        with self._as_trained():
+            return self(torch.tensor(observations)).cpu().numpy()
+
+    @contextmanager
+    def _as_trained(self) -> Iterator[None]:
+        """Whatever `train()` has set, use the stored statistics, and leave them as they are."""
+        norms = [norm for norm in (self.encoder[1], self.decoder[0]) if norm.training]
+        try:
+            for norm in norms:
+                norm.eval()
+            yield
+        finally:
+            for norm in norms:
+                norm.train()
+
+    def _sampling(self, player: Player, seed: int | np.random.Generator) -> Player:
+        """With Gumbel noise on the logits, their largest is a draw from their softmax."""
+        rng, spread = np.random.default_rng(seed), self.log_std.detach().exp().cpu().numpy()
+
+        def draw(observations: np.ndarray) -> np.ndarray:
+            shape = (outputs := player(observations)).shape
+            if self.spaces.discrete:
+                return outputs + rng.gumbel(size=shape)
+            return outputs + spread * rng.standard_normal(shape)
+
+        return draw
 
     def _encode(self, observations: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch species"]:
         given = torch.as_tensor(observations).to(self.log_std)

@@ -42,7 +42,8 @@ class Record:
     discrete: bool
     arrays: dict[str, np.ndarray]
     """`curve` as on the card, and `outputs` `[trained or not, state, output]`. Of a system also
-    `norms` `[encoder or decoder, species]`, and `lost` `[hold, species]` in return."""
+    `norms` `[encoder or decoder, species]`, and `lost` `[hold, species]` in return. A newer run has
+    `sampled`, its sampling policy's mean return, and its `discount_and_rate`."""
 
     @classmethod
     def of(cls, policy: Policy) -> Record:
@@ -53,6 +54,10 @@ class Record:
             "curve": np.array(card["curve"], dtype=float),
             "outputs": np.stack([player._outputs(states) for player in (policy, untrained)]),
         }
+        if "sampled_returns" in card:
+            arrays["sampled"] = np.mean(card["sampled_returns"], keepdims=True)
+            tuned = [card["settings"][name] for name in ("gamma", "learning_rate")]
+            arrays["discount_and_rate"] = np.array(tuned)
         genes = policy.scales is not None and not system.name.startswith("clamp-")
         if genes:
             encoder, decoder = map(policy.get_parameter, ["encoder.0.weight", "decoder.1.weight"])

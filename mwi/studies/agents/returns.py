@@ -45,7 +45,7 @@ def binned(curve: Curve) -> Float[np.ndarray, " bin"]:
 def iqm(strata: Sequence[np.ndarray], seed: int = 0) -> Float[np.ndarray, "draw *cell"]:
     """The interquartile mean of all the runs, then of draws that resample each stratum."""
     rng = np.random.default_rng(seed)
-    draws = [np.concatenate([[runs], rng.choice(runs, (_RESAMPLES, len(runs)))]) for runs in strata]
+    draws = [_resampled(runs, rng) for runs in strata]
     ordered = np.sort(np.concatenate(draws, 1), 1)
     quarter = ordered.shape[1] // 4
     return ordered[:, quarter : ordered.shape[1] - quarter].mean(1)
@@ -71,14 +71,7 @@ def panels(records: Sequence[Record], runs: pd.DataFrame) -> Iterator[Panel]:
         pd.DataFrame(overall).sort_values("value", ascending=False, ignore_index=True),
     )
 
-    systems = runs[runs["species"].map(bool)].drop_duplicates("reservoir")
-    pairs = [
-        (name, kind, control)
-        for name, width in zip(systems["reservoir"], systems["width"], strict=True)
-        for kind, control in networks.controls(name, width).items()
-        if control in draws
-    ]
-    if pairs:
+    if pairs := with_controls(runs):
         rows = [
             {
                 "system": name,
@@ -94,7 +87,13 @@ def panels(records: Sequence[Record], runs: pd.DataFrame) -> Iterator[Panel]:
             _judged(pd.DataFrame(rows)),
         )
     if genes := [pair for pair in pairs if pair[0] in networks.GENE_NETWORKS]:
-        yield _biology(runs, genes)
+        yield Panel(
+            "biology",
+            "A gene network's held-out return less that of its control, averaged over the "
+            "networks. Networks and seeds are both resampled. Networks of one width share their "
+            "identity and random controls.",
+            biology(runs, genes, "score"),
+        )
 
     cells = [
         {
@@ -123,18 +122,47 @@ def _judged(differences: pd.DataFrame) -> pd.DataFrame:
     return differences.assign(verdict=verdicts)
 
 
-def _biology(runs: pd.DataFrame, pairs: Sequence[tuple[str, str, str]]) -> Panel:
-    scores = runs.pivot_table("score", "reservoir", "task", sort=False)
-    tables = {}
-    for kind in dict.fromkeys(kind for _, kind, _ in pairs):
-        leads = [scores.loc[name] - scores.loc[control] for name, k, control in pairs if k == kind]
-        tables[kind] = stats.means(np.array(leads), {"task": scores.columns})
-    return Panel(
-        "biology",
-        "A gene network's held-out return less that of its control, averaged over the networks, "
-        "which are resampled. Networks of one width share their identity and random controls.",
-        _judged(stats.stack(tables, "control")),
+def biology(runs: pd.DataFrame, pairs: Sequence[tuple[str, str, str]], score: str) -> pd.DataFrame:
+    """The networks are resampled, and so are each reservoir's seeds, a shared control's only once."""
+    rng, rows = np.random.default_rng(0), []
+    for task, own in runs.groupby("task", sort=False):
+        means = {
+            name: _resampled(seeds.to_numpy(), rng).mean(1)
+            for name, seeds in own.groupby("reservoir")[score]
+        }
+        for kind in dict.fromkeys(kind for _, kind, _ in pairs):
+            leads = np.stack([means[a] - means[b] for a, k, b in pairs if k == kind], 1)
+            draws = np.take_along_axis(leads, _resampled(np.arange(leads.shape[1]), rng), 1).mean(1)
+            known = len(own) > len(means) or leads.shape[1] > 1
+            rows.append({"control": kind, "task": task, **summary(draws, known=known)})
+    return _judged(
+        pd.DataFrame(rows).sort_values(
+            "control", kind="stable", key=_as_they_come, ignore_index=True
+        )
     )
+
+
+def _as_they_come(column: pd.Series) -> pd.Series:
+    return pd.Series(pd.factorize(column)[0], column.index)
+
+
+def _resampled(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The values themselves, and then each draw from them."""
+    return np.concatenate([[values], rng.choice(values, (_RESAMPLES, len(values)))])
+
+
+def with_controls(runs: pd.DataFrame) -> list[tuple[str, str, str]]:
+    """Each system, with the kind and the name of each control of its width that was run."""
+    systems, present = (
+        runs[runs["species"].map(bool)].drop_duplicates("reservoir"),
+        {*runs["reservoir"]},
+    )
+    return [
+        (name, kind, control)
+        for name, width in zip(systems["reservoir"], systems["width"], strict=True)
+        for kind, control in networks.controls(name, width).items()
+        if control in present
+    ]
 
 
 def _group(name: str) -> str:

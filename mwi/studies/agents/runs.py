@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from mwi.models import agent_file
 from mwi.models.catalogue import AGENTS
@@ -38,13 +38,15 @@ class Run:
     task: str
     seed: int
     steps: int
+    settings: tuple[tuple[str, float], ...] = ()
 
     def placed(self, cluster_has_gpu: bool) -> tuple[Self, int]:
         return self, 0
 
     def run(self, folder: Path) -> Record:
         # This trains nothing where the agent is there, and refuses a folder of another run.
-        card = train_agent(self.source, self.task, folder, steps=self.steps, seed=self.seed)
+        options: dict[str, Any] = {"steps": self.steps, "seed": self.seed}
+        card = train_agent(self.source, self.task, folder, settings=dict(self.settings), **options)
         path = folder / _RECORD_FILE
         if not path.exists() or records.read(path)[0].fingerprint != card["fingerprint"]:
             policy = agent_file.read(folder / agent_file.AGENT_FILE, Policy)
@@ -67,8 +69,7 @@ def grid(
         raise ValueError("reservoirs and tasks are lists of names")
     if keep is None and address not in (None, "local"):
         raise ValueError("a cluster needs --keep, a folder that its nodes share")
-    controls = (name for system in networks.SYSTEMS for name in networks.controls(system).values())
-    everything = [*networks.PAPER, *([] if paper else sorted(set(controls)))]
+    everything = networks.PAPER if paper else networks.WITH_CONTROLS
     sources = list(dict.fromkeys(map(str, reservoirs or everything)))
     tasks = list(dict.fromkeys(tasks or (TASKS if paper else BUDGETS)))
     seeds = (4 if paper else 3) if seeds is None else seeds

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,31 +11,12 @@ from mwi.reservoirs.policy import Policy
 from mwi.reservoirs.tasks.envs import Envs
 from mwi.train.ppo.numba_policy.layers import Batch, Vector, f32, kernel
 from mwi.train.ppo.numba_policy.policy import NumbaPolicy
+from mwi.train.ppo.settings import Settings
 
 PerStep = Float[np.ndarray, "step env"]
 
 _ADAM_BETAS, _ADAM_EPS = (0.9, 0.999), 1e-5
 _REWARD_CLIP = 10
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The paper's. There is no entropy bonus, and the value is not clipped."""
-
-    n_envs: int = 16
-    n_steps: int = 512
-    epochs: int = 10
-    minibatch: int = 256
-    learning_rate: float = 5e-4
-    gamma: float = 0.99
-    gae_lambda: float = 0.95
-    clip: float = 0.2
-    value_weight: float = 0.5
-    max_grad_norm: float = 0.5
-
-    @property
-    def rollout(self) -> int:
-        return self.n_envs * self.n_steps
 
 
 class Rollout(NamedTuple):
@@ -104,7 +84,8 @@ class PPO:
 
     def update(self, rollout: Rollout, rng: np.random.Generator) -> dict[str, float]:
         s, logs = self.settings, []
-        self.net.train(True)
+        done = self.updates // (s.epochs * s.rollout // s.minibatch)
+        self.net.train(s.freeze_after is None or done < s.freeze_after)
         for _ in range(s.epochs):
             order = rng.permutation(s.rollout)
             shuffled = [x[order].reshape(-1, s.minibatch, *x.shape[1:]) for x in rollout]

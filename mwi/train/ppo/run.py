@@ -7,8 +7,8 @@ import json
 import os
 import shlex
 import time
+from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,8 @@ from mwi.reservoirs.tasks.classic import make_envs
 from mwi.reservoirs.tasks.play import TEST_SEED, Player, play, random_player
 from mwi.reservoirs.tasks.suite import CLASSIC, TASKS
 from mwi.store import Format, check_writable, fingerprint
-from mwi.train.ppo.algorithm import PPO, Settings
+from mwi.train.ppo.algorithm import PPO
+from mwi.train.ppo.settings import Settings
 from mwi.train.resume import RunFolder, progress_bar
 
 _SNAPSHOT = Format("mwi-ppo-state", version=1, fields={"run": dict, "progress": dict})
@@ -37,6 +38,7 @@ def train_agent(
     *,
     steps: int | None = None,
     seed: int = 0,
+    settings: Mapping[str, float] | None = None,
 ) -> dict[str, Any]:
     """Train an agent to act through a frozen reservoir, by proximal policy optimisation (PPO).
 
@@ -51,9 +53,12 @@ def train_agent(
             default is the budget of Zhang and Levin's paper, or 500,000 for a task that is not in
             it.
         seed: Of the first weights and of the episodes.
+        settings: Changes to [the paper's settings](agents.md#settings), such as
+            `{"learning_rate": 0.002, "freeze_after": 5}`.
 
     Returns:
-        The agent's card: a dict of its settings, its learning `curve` and its held-out `returns`.
+        The agent's card: a dict of its settings, its learning `curve`, and its held-out `returns`
+        and `sampled_returns`.
 
     Examples:
         >>> card = mwi.train_agent("lorenz", "CartPole-v1", "runs/lorenz", steps=1)
@@ -65,14 +70,15 @@ def train_agent(
     steps = budget(task) if steps is None else steps
     if steps < 1 or not 0 <= seed < 2**32:
         raise ValueError(f"steps must be 1 or more and seed 0 to 2^32 - 1, not {steps} and {seed}")
-    system, settings = catalogue.reservoir(reservoir), Settings()
+    changes = dict(settings or {})
+    chosen, system = Settings.of(changes), catalogue.reservoir(reservoir)
     path = Path(out).expanduser() / agent_file.AGENT_FILE
     run = {
         "reservoir": system.name,
         "task": task,
         "seed": seed,
-        "steps": whole_rollouts(steps),
-        "settings": asdict(settings),
+        "steps": whole_rollouts(steps, chosen.rollout),
+        "settings": chosen.plain(),
         "equations": _digest(system.plain()),
     }
     folder = RunFolder(path.parent, _SNAPSHOT, run, dict)
@@ -82,20 +88,23 @@ def train_agent(
         return card
     check_writable(path)
 
-    command = f"mwi.train_agent(reservoir, {task!r}, out, {steps=}, {seed=})"
+    command = f"mwi.train_agent(reservoir, {task!r}, out, {steps=}, {seed=}"
+    command += f", settings={changes})" if changes else ")"
     if not callable(reservoir):
         names = f"--reservoir {shlex.quote(str(reservoir))} --task {shlex.quote(task)}"
         command = f"mwi train {names} --steps {steps} --seed {seed}"
+        command += "".join(f" --set {k}={v}" for k, v in changes.items() if v is not None)
     # The matrices are too small to share between cores, and idle threads would spin.
-    with threadpool_limits(1), closing(make_envs(task, settings.n_envs)) as envs:
+    with threadpool_limits(1), closing(make_envs(task, chosen.n_envs)) as envs:
         policy = Policy(system, envs.spaces, seed=seed)
-        ppo = PPO(policy, envs, settings)
+        ppo = PPO(policy, envs, chosen)
         progress = _train(ppo, policy, folder)
         card = {
             **run,
             "command": command,
             "fingerprint": fingerprint(policy.state_dict()),
             "returns": returns(ppo.net, task),
+            "sampled_returns": returns(policy._sampling(ppo.net, 0), task),
             "random_returns": returns(random_player(envs.spaces, 0), task),
             **progress,
         }
@@ -108,8 +117,8 @@ def budget(task: str) -> int:
     return TASKS[task].budget if task in TASKS else _UNLISTED_BUDGET
 
 
-def whole_rollouts(steps: int) -> int:
-    return -(-steps // Settings().rollout) * Settings().rollout
+def whole_rollouts(steps: int, rollout: int = Settings().rollout) -> int:
+    return -(-steps // rollout) * rollout
 
 
 def returns(player: Player, task: str, seed: int = TEST_SEED) -> list[float]:

@@ -13,7 +13,8 @@ from mwi.reservoirs.policy import Policy
 from mwi.reservoirs.tasks.classic import make_envs
 from mwi.reservoirs.tasks.envs import Envs
 from mwi.train.ppo import algorithm, run
-from mwi.train.ppo.algorithm import PPO, Rollout, Settings
+from mwi.train.ppo.algorithm import PPO, Rollout
+from mwi.train.ppo.settings import Settings
 from mwi.train.resume import SNAPSHOT_FILE
 from tests.sbml import document, write
 

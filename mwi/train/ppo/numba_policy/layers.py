@@ -176,7 +176,8 @@ class Norm:
         return y
 
     def backward(self, gradient: Batch) -> Batch:
-        return _normalise_backward(gradient, self._unit, self._factor, self._dw, self._db)
+        saved = self._unit, self._factor, self._dw, self._db
+        return _normalise_backward(gradient, *saved, self.training)
 
 
 @kernel
@@ -213,7 +214,9 @@ def _normalise(
 
 
 @kernel
-def _normalise_backward(dy: Batch, unit: Batch, factor: Vector, dw: Vector, db: Vector) -> Batch:
+def _normalise_backward(
+    dy: Batch, unit: Batch, factor: Vector, dw: Vector, db: Vector, training: bool
+) -> Batch:
     n = dy.shape[1]
     for j in range(len(dy)):
         along = total = f32(0)
@@ -222,6 +225,8 @@ def _normalise_backward(dy: Batch, unit: Batch, factor: Vector, dw: Vector, db: 
             total += dy[j, i]
         dw[j], db[j] = along, total
         along, total, scale = along / f32(n), total / f32(n), factor[j]
+        if not training:  # running statistics do not depend on the batch
+            along = total = f32(0)
         for i in range(n):
             dy[j, i] = scale * (dy[j, i] - total - unit[j, i] * along)
     return dy
