@@ -44,6 +44,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.patching
 	$(BIN)/python -m benchmarks.edges
 	$(BIN)/python -m benchmarks.probing
+	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.sweep_memory
 	$(BIN)/python -m benchmarks.sampling

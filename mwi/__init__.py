@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mwi.dialogue.conversation import conversation as conversation
     from mwi.dialogue.turns import talk as talk
     from mwi.evaluation import Evaluation as Evaluation
     from mwi.evaluation import evaluate as evaluate
@@ -130,6 +131,7 @@ _MODULES = {
     "check_sites": "hooks.core.checks",
     "circuit": "hooks.circuits.circuit",
     "cka": "hooks.geometry.similarity",
+    "conversation": "dialogue.conversation",
     "cross_probe": "hooks.steering.responses",
     "decompose": "hooks.circuits.decomposition",
     "dose_response": "hooks.steering.responses",

@@ -40,6 +40,8 @@ class Evaluation(Result):
         games: How many games were scored.
         positions: How many predictions were scored.
         positions_past_context: How many were left out, as they do not fit the context.
+        by_kind: In a world whose tokens are of several kinds, as in poker, a table of the loss on
+            each kind, beside that of a frequency table counted on the other games. Otherwise None.
 
     Examples:
         >>> scores = mwi.evaluate(mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(5))
@@ -60,6 +62,7 @@ class Evaluation(Result):
     positions_past_context: int
     _scores: Float[np.ndarray, "game metric pos"]
     _scored: Bool[np.ndarray, "game pos"]
+    by_kind: pd.DataFrame | None = None
 
     @cached_property
     def df(self) -> pd.DataFrame:
@@ -72,6 +75,8 @@ class Evaluation(Result):
         scored = f"Next-token predictions at {self.positions:,} positions of {self.games:,} games"
         if self.positions_past_context:
             scored += f", leaving out {self.positions_past_context:,} past the context"
+        if self.by_kind is not None:
+            scored += ". The overall loss mixes easy and hard kinds of token, so read it by kind"
         return (
             f"{scored}. alpha is 1 for the exact distribution and 0 for a uniform guess; "
             "top1_legal is how often the top token is legal, and legal_mass the probability on "
@@ -85,6 +90,9 @@ class Evaluation(Result):
 
     def _summary(self) -> pd.DataFrame:
         rows = [(name, getattr(self, name), *self.intervals[name]) for name in _ALL]
+        if self.by_kind is not None:
+            for row in self.by_kind.query("arm != 'difference'").itertuples():
+                rows.append((f"loss on {row.kind}: {row.arm}", row.value, row.low, row.high))
         return pd.DataFrame(rows, columns=["metric", "value", "low", "high"])
 
 
@@ -145,35 +153,77 @@ def evaluate(model: Any, games: inputs.Games) -> Evaluation:
 
     Guide: [predictions](hooks.md#predictions).
     """
-    games = inputs.right_padded(inputs.as_episodes(model, games))
-    tokens, _ = inputs.tokens_and_mask(model, games)
-    followed = games.mask[:, 1:] & (games.world.loss_weights(games)[:, :-1] > 0)
-    scored = followed[:, : tokens.shape[1]]
-    if not scored.any():
-        raise ValueError("nothing to score: every game has just one move")
-
-    n_pos, truth = scored.shape[1], _truth(model, games.world)
-    scores = np.full((len(games), len(_ALL), n_pos), np.nan, dtype=np.float32)
-    for rows, batch in inputs.batches(model, tokens[:, :n_pos], "scoring"):
+    scorer = Scorer(model, inputs.right_padded(inputs.as_episodes(model, games)))
+    for rows, batch in inputs.batches(model, scorer.tokens, "scoring"):
         with inputs.without_dropout(model):
-            log_q = model(batch).cpu().double().log_softmax(-1)
-        if (broken := log_q.isnan().any(2).numpy() & scored[rows]).any():
+            scorer.add(rows, model(batch))
+    return scorer.result()
+
+
+class Scorer:
+    """It is given the logits a batch at a time, so that one pass can serve other measures too."""
+
+    def __init__(self, model: Any, games: Episodes) -> None:
+        tokens, _ = inputs.tokens_and_mask(model, games)
+        self._followed = games.mask[:, 1:] & (games.world.loss_weights(games)[:, :-1] > 0)
+        self._scored = self._followed[:, : tokens.shape[1]]
+        if not self._scored.any():
+            raise ValueError("nothing to score: every game has just one move")
+        n_pos = self._scored.shape[1]
+        self.tokens, self._games, self._truth = tokens[:, :n_pos], games, _truth(model, games.world)
+        self._scores = np.full((len(games), len(_ALL), n_pos), np.nan, dtype=np.float32)
+
+    def add(self, rows: slice, logits: Float[Tensor, "game pos vocab"]) -> None:
+        games, scored = self._games[rows], self._scored[rows]
+        log_q = logits[:, : scored.shape[1]].cpu().double().log_softmax(-1)
+        if (broken := log_q.isnan().any(2).numpy() & scored).any():
             raise ValueError(
                 f"the model's logits are NaN in game {rows.start + broken.any(1).argmax()}"
             )
-        played = torch.from_numpy(games.tokens[rows, 1 : n_pos + 1] * scored[rows]).long()
-        scores[rows, -1] = -log_q.gather(-1, played[..., None])[..., 0].numpy()
-        if truth.probs_hold_for(games):
-            scores[rows, :-1] = _against_exact(log_q, games[rows], truth)
-    scores = np.where(scored[:, None], scores, 0)
+        played = torch.from_numpy(games.tokens[:, 1 : scored.shape[1] + 1] * scored).long()
+        self._scores[rows, -1] = -log_q.gather(-1, played[..., None])[..., 0].numpy()
+        if self._truth.probs_hold_for(games):
+            self._scores[rows, :-1] = _against_exact(log_q, games, self._truth)
 
-    value, low, high = stats.ratio(scores.sum(2, dtype=float), scored.sum(1)[:, None]).tolist()
-    return Evaluation(
-        **dict(zip(_ALL, value, strict=True)),
-        intervals=dict(zip(_ALL, zip(low, high, strict=True), strict=True)),
-        games=len(games),
-        positions=int(scored.sum()),
-        positions_past_context=int(followed.sum() - scored.sum()),
-        _scores=scores,
-        _scored=scored,
+    def result(self) -> Evaluation:
+        scored, scores = self._scored, np.where(self._scored[:, None], self._scores, 0)
+        value, low, high = stats.ratio(scores.sum(2, dtype=float), scored.sum(1)[:, None]).tolist()
+        return Evaluation(
+            **dict(zip(_ALL, value, strict=True)),
+            intervals=dict(zip(_ALL, zip(low, high, strict=True), strict=True)),
+            games=len(scored),
+            positions=int(scored.sum()),
+            positions_past_context=int(self._followed.sum() - scored.sum()),
+            _scores=scores,
+            _scored=scored,
+            by_kind=_by_kind(self._games, scores[:, -1], scored),
+        )
+
+
+def _by_kind(
+    games: Episodes, losses: Float[np.ndarray, "game pos"], scored: Bool[np.ndarray, "game pos"]
+) -> pd.DataFrame | None:
+    """Views of one recorded game count as one, in the table's counts and in the intervals."""
+    origins = np.arange(len(games)) if games.origins is None else games.origins
+    source, tables = np.unique(origins, return_inverse=True)[1], {}
+    for kind, rows in games.world.token_kinds(games).items():
+        game, pos = np.nonzero(scored & (rows[:, : scored.shape[1]] >= 0))
+        if not len(game):
+            continue
+        own, token = source[game], np.unique(games.tokens[game, pos + 1], return_inverse=True)[1]
+        row, n_tokens = rows[game, pos], token.max() + 1
+        hits, total = (_in_other_games(own, key) for key in (row * n_tokens + token, row))
+        model, table = losses[game, pos], -np.log((hits + 0.5) / (total + 0.5 * n_tokens))
+        sums = [np.bincount(own, each) for each in (model, table, model - table)]
+        axes = {"arm": ["model", "frequency table", "difference"]}
+        found = stats.table(np.stack(sums, 1), np.bincount(own)[:, None], axes)
+        tables[kind] = found.assign(positions=len(game))
+    return stats.stack(tables, "kind") if tables else None
+
+
+def _in_other_games(game: np.ndarray, key: np.ndarray) -> np.ndarray:
+    """How often each case's key comes up outside its own game."""
+    _, same, counts = np.unique(
+        game * (key.max() + 1) + key, return_inverse=True, return_counts=True
     )
+    return np.bincount(key)[key] - counts[same]

@@ -82,6 +82,8 @@ def _without_padding(tokens: Any, mask: Any) -> Any:
 
 def tokens_by_name(world: World, text: str) -> list[int]:
     for name in text.split():
+        if name not in world.vocab and hasattr(world, "squares"):  # such as "F5D6C3"
+            return world.from_tokens(text).tokens[0].tolist()
         require_one_of(name, world.vocab, "token")
     return [world.vocab.index(name) for name in text.split()]
 

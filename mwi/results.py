@@ -32,6 +32,7 @@ _CHARTS = (
     "circuit",
     "standings",
 )
+_ESCAPING_CHARTS = ("boards", "circuit", "standings")
 _MOST_ROWS_SHOWN = 100
 _INTERVALS = " The columns low and high are a 95% interval over games."
 
@@ -48,12 +49,17 @@ class Panel:
     axes: dict[str, Any] | None = None
 
     def plot(self) -> Figure | None:
-        from mwi.viz import charts
+        from mwi.viz import charts, theme
 
         if self.axes is None:
             return None
         require_one_of(self.chart, _CHARTS, "chart")
-        return getattr(charts, self.chart)(self.df, **self.axes)
+        if self.chart in _ESCAPING_CHARTS:
+            return getattr(charts, self.chart)(self.df, **self.axes)
+        words = self.df.select_dtypes(exclude=["number", "bool"])
+        table = self.df.assign(**{name: words[name].map(theme.as_text) for name in words})
+        titles = {key: theme.as_text(text) for key, text in self.axes.items() if "title" in key}
+        return getattr(charts, self.chart)(table, **self.axes | titles)
 
 
 def curves(key: str, about: str, df: pd.DataFrame, *, x: str, by: str, y: str) -> Panel:

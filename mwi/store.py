@@ -16,9 +16,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
+_DIGEST = "digest"
+
 
 def write_bytes(path: Path, data: bytes) -> None:
     """Replace `path` in one step: a reader, or a crash, finds the old file or the new one."""
+    path = path.expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
     try:
@@ -93,6 +96,8 @@ class Format:
     name: str
     version: int
     fields: Mapping[str, type]
+    sealed: bool = True
+    """Whether the header gets a digest. A file that other programs may edit has none."""
 
     def write_json(self, path: Path, header: Mapping[str, Any]) -> None:
         write_bytes(path, self._dump(header).encode())
@@ -115,7 +120,7 @@ class Format:
             return self._parse(path, (file.metadata() or {}).get("mwi", "{}"))
 
     def read_tensors(self, path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        with _opened(path, "pt") as file:
+        with _opened(path := path.expanduser(), "pt") as file:
             header = self._parse(path, (file.metadata() or {}).get("mwi", "{}"))
             names = file.keys()
             tensors = {name: file.get_tensor(name).clone() for name in names}
@@ -125,6 +130,8 @@ class Format:
 
     def _dump(self, header: Mapping[str, Any]) -> str:
         stamped = {"format": self.name, "format_version": self.version, **header}
+        if self.sealed:
+            stamped[_DIGEST] = _digest(json.loads(_compact(stamped)))
         return _laid_out(stamped) + "\n"
 
     def _parse(self, path: Path, text: str | bytes) -> dict[str, Any]:
@@ -145,4 +152,15 @@ class Format:
         for field, kind in self.fields.items():
             if not isinstance(header.get(field), kind):
                 raise ValueError(f"{path} is damaged: {field!r} is missing or malformed")
+        if _DIGEST in header and header.pop(_DIGEST) != _digest(header):  # older files have none
+            raise ValueError(
+                f"{path} is damaged: it has changed since it was written. If you edited it on "
+                f"purpose, remove its field {_DIGEST!r}"
+            )
         return header
+
+
+def _digest(header: Mapping[str, Any]) -> str:
+    """Of what the header says, however it is laid out."""
+    said = {key: value for key, value in header.items() if key != _DIGEST}
+    return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest()[:16]

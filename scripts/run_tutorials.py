@@ -23,13 +23,13 @@ DRAW = """figure => Plotly.toImage(
 
 
 def kept(output: nbformat.NotebookNode, page: Page) -> bool:
-    """Progress bars and notices are of one run, and are dropped."""
+    """Progress bars, notices and live widgets are of one run, and are dropped."""
     data = output.get("data", {})
     if FIGURE in data:
         output.data = {"image/png": page.evaluate(DRAW, data[FIGURE]).partition(",")[2]}
         output.data["text/plain"] = "<figure>"
-    if data.pop(WIDGET, None):
-        return output.output_type == "execute_result"
+    if WIDGET in data or "mwi-still" in data.get("text/html", ""):  # its still is kept
+        return False
     return output.get("name") != "stderr"
 
 

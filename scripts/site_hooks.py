@@ -13,6 +13,7 @@ TUTORIALS = Path(__file__).parents[1] / "tutorials"
 RESULTS = {
     "models.agent.Agent": "play act value",
     "explorer.widget.Explorer": "code set plot",
+    "dialogue.conversation.Conversation": "say",
     "dialogue.turns.Turn": "df frame agrees",
 }
 

@@ -18,6 +18,7 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mwi.worlds.registry.registered", {})
     names = {}
     exec("\n".join(examples(page)), names)
     assert names["mwi"] is mwi

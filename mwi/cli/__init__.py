@@ -5,15 +5,15 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import runpy
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
 from typing import NoReturn
 
 import mwi
-from mwi.cli.output import say
+from mwi.cli.output import path, say
 
 _COMMANDS = ("list", "report", "train", "study", "score", "talk")
 """Each is a module here, with `ABOUT`, `EXAMPLE`, `add_flags` and `run`."""
@@ -44,7 +44,7 @@ def _parser() -> _Parser:
         command.add_argument("--json", action="store_true", help="print the result as JSON")
         command.add_argument(
             "--plugin",
-            type=Path,
+            type=path,
             action="append",
             metavar="FILE",
             help="first run this Python file, for the worlds that it registers",
@@ -52,17 +52,28 @@ def _parser() -> _Parser:
     return parser
 
 
+def _with_flags(message: str, args: argparse.Namespace) -> str:
+    """The library's advice names keywords, which are this command's flags or Python's alone."""
+
+    def flag(match: re.Match[str]) -> str:
+        if hasattr(args, match[1]):
+            return f"--{match[1].replace('_', '-')}"
+        return f"{match[0]} (in Python)"
+
+    return re.sub(r"(?<![\w'\"/?&=-])([a-z][a-z_]+)=(?=[\s,;.]|$)", flag, message)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     try:
         for plugin in args.plugin or ():
-            runpy.run_path(str(plugin.expanduser()))
+            runpy.run_path(str(plugin))
         output = args.run(args)
     except OSError as error:
         parser.error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (ValueError, FloatingPointError, ModuleNotFoundError, NotImplementedError) as error:
-        parser.error(str(error))
+        parser.error(_with_flags(str(error), args))
     except KeyboardInterrupt:
         hint = "; the same command resumes" if args.command == "train" else ""
         print(f"mwi: stopped{hint}", file=sys.stderr)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,26 @@ AddFlag = Callable[..., Any]
 """A parser's `add_argument`."""
 Output = tuple[dict[str, Any], list[str]]
 """What a command found, for `--json` and as lines of text."""
+
+
+def path(text: str) -> Path:
+    """A shell leaves the tilde of `--out=~/page.html` as it is."""
+    return Path(text).expanduser()
+
+
+def column(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text
+
+
+def read_games(
+    world: mwi.World, args: argparse.Namespace, read: Any, **options: Any
+) -> mwi.Episodes:
+    """By one of the world's readers, with the flags that it has a use for."""
+    if args.column is not None:
+        if "column" not in inspect.signature(world.read).parameters:
+            raise ValueError(f"--column goes with files of Othello, and not of {world.name}")
+        read, options = world.read, {"column": args.column}
+    return read(args.games, skip_invalid=args.skip_invalid, **options)
 
 
 def whole_number(text: str) -> int:

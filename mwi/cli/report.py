@@ -7,10 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import mwi
-from mwi.cli.output import AddFlag, Output, check_page, skipped, whole_number
+from mwi.cli.output import (
+    AddFlag,
+    Output,
+    check_page,
+    path,
+    skipped,
+    whole_number,
+)
 from mwi.store import write_bytes
 
 _SAMPLED_GAMES, _MAX_REPORT_GAMES = 500, 50_000
+_PAGE, _POKER_PAGE = Path("report.html"), Path("poker-report.html")
 
 ABOUT = "read a model's board or its poker beliefs, in an HTML report"
 EXAMPLE = "classic --games games.pgn"
@@ -18,13 +26,14 @@ EXAMPLE = "classic --games games.pgn"
 
 def add_flags(add: AddFlag) -> None:
     add("model", help="a model's name, a checkpoint's folder, or a file to import")
-    add("--games", type=Path, metavar="PATH", help="transcripts, PGN, .wtb, CSV, tokens, or PHH")
+    add("--games", type=path, metavar="PATH", help="a file or a folder of games, or of PHH hands")
     add(
         "--seat",
-        type=whole_number,
+        type=lambda text: text if text == "all" else whole_number(text),
         metavar="N",
-        help="in poker, whose view (the first with known cards)",
+        help="in poker, whose view, or all (the first with known cards)",
     )
+    add("--column", type=column, metavar="NAME", help="of a table of games, or its number from 1")
     add("--skip-invalid", action="store_true", help="count invalid games and go on")
     add(
         "--sample",
@@ -43,7 +52,13 @@ def add_flags(add: AddFlag) -> None:
         help="to fit probes on (1000; in poker, 2400)",
     )
     add("--device", default="cpu", help="such as cuda (%(default)s)")
-    add("--out", type=Path, default=Path("report.html"), metavar="FILE", help="(%(default)s)")
+    add(
+        "--out",
+        type=path,
+        default=_PAGE,
+        metavar="FILE",
+        help=f"({_PAGE}; in poker, {_POKER_PAGE})",
+    )
 
 
 def run(args: argparse.Namespace) -> Output:
@@ -67,7 +82,7 @@ def run(args: argparse.Namespace) -> Output:
         return _general_report(args, world)
     if args.games:
         seat = {"seat": args.seat} if args.seat else {}
-        games = world.read(args.games, skip_invalid=args.skip_invalid, **seat)
+        games = read_games(world, args, world.read, **seat)
         source = f"from {args.games.name}"
     else:
         games = world.sample(min(args.sample, _MAX_REPORT_GAMES + 1), TEST_SEED)
@@ -107,11 +122,26 @@ def _poker_report(args: argparse.Namespace, hands: Any, source: str) -> Output:
     model = mwi.load(args.model, device=args.device)
     shown, n = args.show and args.show - 1, args.probe_games or PROBE_HANDS
     replay = measure(args.model, model, hands, source, shown, probe_hands=n)
-    write_bytes(args.out, render(replay).encode(errors="replace"))
+    page = render(replay).encode(errors="replace")
+    if args.out is _PAGE:
+        # Programs may look for it under the older name, which it takes from no other report.
+        if not _PAGE.exists() or b" believes during a hand</h1>" in _PAGE.read_bytes():
+            write_bytes(_PAGE, page)
+        args.out = _POKER_PAGE
+    write_bytes(args.out, page)
     columns = ["street", "actor", "token", *replay.actions.filter(regex="true|decoded")]
+    tables = {
+        f"{args.model} on hand {replay.shown + 1} of {len(hands):,} {source}": replay.actions[
+            columns
+        ],
+        "The probes:": replay.scores,
+        "Beliefs against the cards really held, in nats:": replay.revealed,
+        "Loss by kind of token, in nats:": replay.losses,
+    }
     return replay.summary(), [
-        f"{args.model} on hand {replay.shown + 1} of {len(hands):,} {source}",
-        replay.actions[columns].to_string(index=False, float_format="{:.2f}".format, na_rep="-"),
+        f"{title}\n{table.to_string(index=False, float_format='{:.2f}'.format, na_rep='-')}\n"
+        for title, table in tables.items()
+        if table is not None
     ]
 
 

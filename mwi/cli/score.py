@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import mwi
-from mwi.cli.output import AddFlag, Output, check_page
+from mwi.cli.output import AddFlag, Output, check_page, path
 from mwi.scoring import TRACKS
 from mwi.store import write_bytes
 
@@ -27,11 +27,11 @@ def add_flags(add: AddFlag) -> None:
     about = "a function of yours, as package.module:function or file.py:function"
     add("--method", dest="methods", metavar="NAME", help=about, **several)
     add("--task", dest="tasks", metavar="NAME", help="(all of the track's)", **several)
-    add("--out", type=Path, metavar="FILE", help="a page with all three tracks (scoreboard.html)")
+    add("--out", type=path, metavar="FILE", help="a page with all three tracks (scoreboard.html)")
 
 
 def run(args: argparse.Namespace) -> Output:
-    check_page(out := (args.out or Path("scoreboard.html")).expanduser())
+    check_page(out := args.out or Path("scoreboard.html"))
 
     from mwi.studies.html import pages
 

@@ -6,13 +6,16 @@ import argparse
 import json
 from pathlib import Path
 
-from mwi.cli.output import AddFlag, Output, check_page, whole_number
+from mwi.cli.output import AddFlag, Output, check_page, path, whole_number
 from mwi.store import write_bytes
 from mwi.studies.names import OF_AGENTS, STUDIES, SUITES
 
 _OPTIONS = ("model", "n", "layer", "head", "world", "keep", "address", "device")
 _OF_A_GRID = ("reservoirs", "tasks", "seeds", "steps", "paper")
-_PRINTED = {"reservoirs": ("overall", "biology"), "talk": ("routing", "intended")}
+_PRINTED = {
+    "reservoirs": ("overall", "biology", "tuned biology"),
+    "talk": ("routing", "situations", "intended"),
+}
 
 ABOUT = "ask a question of a model, in an HTML report"
 EXAMPLE = "routing --layer 6 --head 2"
@@ -29,7 +32,7 @@ def add_flags(add: AddFlag) -> None:
     add("--head", type=int, metavar="N", help="counted from 0, as layers are")
     add(
         "--keep",
-        type=Path,
+        type=path,
         metavar="DIR",
         help="for metaothello, beyond and reservoirs: store and reuse results",
     )
@@ -40,7 +43,7 @@ def add_flags(add: AddFlag) -> None:
     add("--seeds", type=whole_number, metavar="N", help="for each reservoir and task (3)")
     add("--steps", type=whole_number, metavar="N", help="of each run (as in the shipped grid)")
     add("--paper", action="store_true", default=None, help="the paper's grid, at its budgets")
-    add("--out", type=Path, metavar="FILE", help="(NAME.html)")
+    add("--out", type=path, metavar="FILE", help="(NAME.html)")
 
 
 def run(args: argparse.Namespace) -> Output:

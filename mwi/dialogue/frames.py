@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import cache
 from typing import NamedTuple
 
@@ -56,3 +57,11 @@ def _frames() -> dict[str, Frame]:
         for tone, wordings in _WORDINGS.items()
         for seed in range(len(wordings))
     }
+
+
+def small_talk(tasks: Collection[str], *more: str) -> str:
+    """One line, with three things to try."""
+    cards = [card for task, card in CARDS.items() if task in tasks]
+    examples = [card.examples[index] for index in range(3) for card in cards[:3]]
+    first, second, third = [*examples[: 3 - len(more)], *more]
+    return f'Glad to talk, though games are all I know. Try "{first}", "{second}" or "{third}".'

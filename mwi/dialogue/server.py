@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ipaddress
 import json
 import math
 import os
 import re
 import time
 from collections.abc import Callable, Collection
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeVar
 
 import httpx
@@ -21,7 +23,8 @@ from mwi.dialogue.states import Bank
 KEY_VARIABLE = "OPENAI_API_KEY"
 
 _ATTEMPTS = 3
-_FIRST_WAIT, _LONGEST_WAIT = 0.5, 10.0
+_FIRST_WAIT, _LONGEST_WAIT = 0.5, 60.0
+_SHORTEST_SECRET = 12
 _WORTH_RETRYING = (408, 409, 429)
 _MAX_REPLY_BYTES = 1_000_000
 _MAX_PARAPHRASE = 500
@@ -120,8 +123,10 @@ class Server:
             try:
                 response, body = self._post({"model": self._model, "messages": messages})
                 if response.is_success:
-                    text = json.loads(body)["choices"][0]["message"]["content"]
-                    return read(text.replace(self._key, "[key]") if self._key else text)
+                    text = _said(json.loads(body)["choices"][0]["message"]["content"])
+                    # A local server takes any key, and one such as "x" is in most replies.
+                    secret = len(self._key) >= _SHORTEST_SECRET
+                    return read(text.replace(self._key, "[key]") if secret else text)
             except httpx.TimeoutException:
                 failure = TimeoutError(f"{self._name} timed out after {self._timeout:g} s")
             except httpx.HTTPError as error:
@@ -143,8 +148,9 @@ class Server:
                 failure = ConnectionError(f"{self._name} answered with HTTP {code}{hint}")
                 if code < 500 and code not in _WORTH_RETRYING:
                     break
-                if re.fullmatch(r"\d{1,6}", asked := response.headers.get("retry-after", "")):
-                    wait = min(int(asked), _LONGEST_WAIT)
+                wait = _seconds(response.headers.get("retry-after", ""), wait)
+                if wait > _LONGEST_WAIT:
+                    raise ConnectionError(f"{failure}, and asks to be left for {wait:,.0f} s")
             if attempt + 1 < _ATTEMPTS:
                 time.sleep(wait)
         raise failure
@@ -153,7 +159,12 @@ class Server:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         deadline, body = time.monotonic() + self._timeout, b""
         options: dict[str, Any] = {"json": request, "headers": headers, "timeout": self._timeout}
-        with httpx.stream("POST", self._url, **options) as response:
+        # A client with a transport of its own takes no proxy from the environment.
+        direct = httpx.HTTPTransport() if _is_loopback(self._url.host) else None
+        with (
+            httpx.Client(transport=direct) as client,
+            client.stream("POST", self._url, **options) as response,
+        ):
             for chunk in response.iter_bytes() if response.is_success else ():
                 body += chunk
                 if len(body) > _MAX_REPLY_BYTES:
@@ -161,6 +172,30 @@ class Server:
                 if time.monotonic() > deadline:  # httpx times each read, not their sum
                     raise httpx.ReadTimeout("")
         return response, body
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2] == "localhost"
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
+
+
+def _seconds(retry_after: str, otherwise: float) -> float:
+    """The header holds a number of seconds, or a date."""
+    if re.fullmatch(r"\d{1,9}(\.\d+)?", retry_after):
+        return float(retry_after)
+    date = parsedate_tz(retry_after)
+    return otherwise if date is None else max(mktime_tz(date) - time.time(), 0)
+
+
+def _said(content: Any) -> str:
+    """Without a reasoning model's thoughts, whose opening tag may have been in its prompt."""
+    if isinstance(content, list):
+        content = "".join(part["text"] for part in content if part.get("type", "text") == "text")
+    return content.rpartition("</think>")[2].partition("<think>")[0]
 
 
 def _json(text: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import html
 import operator
 import os
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -36,7 +36,7 @@ _SHOWN_FIELDS = 11
 
 @dataclass(frozen=True, repr=False)
 class Turn:
-    """One message and its reply, with the steps between them. `talk` returns it.
+    """One message and its reply, with the steps between them. `talk` and `say` return it.
 
     If the message fits no task, `task` and all that follows from it are None.
 
@@ -57,6 +57,10 @@ class Turn:
         advantage: How many standard deviations `value` lies above its usual level.
         tone: The mood of the reply, which follows from `advantage`.
         paraphrase: The reply in a language model's words, if a server was given.
+        kind: In a conversation, what the message was taken for: a situation to `"move"` in, `"play
+            on"`, `"other way"`, `"why"`, `"knock out"`, `"restore"` or `"small talk"`.
+        situation: In a conversation, the state in words.
+        evidence: The numbers behind the answer to "why?", or behind a knock-out.
     """
 
     message: str
@@ -75,6 +79,9 @@ class Turn:
     advantage: float | None = None
     tone: str | None = None
     paraphrase: str | None = None
+    kind: str = "move"
+    situation: str | None = None
+    evidence: dict[str, float] | None = None
 
     @property
     def frame(self) -> Frame | None:
@@ -114,6 +121,8 @@ class Turn:
             yield "action", f"{np.round(np.array(self.action), 3).tolist()}"
             yield "move", f"{self.move}{verdict[self.agrees]}"
             yield "value", f"{self.value:.2f}, {self.advantage:+.2f} deviations: {self.tone}"
+        if self.evidence:
+            yield "evidence", ", ".join(f"{key} {x:.3g}" for key, x in self.evidence.items())
         yield from (("note", note) for note in self.notes)
         yield "reply", self.reply
         if self.paraphrase:
@@ -170,25 +179,51 @@ def talk(
 
     Guide: [talk](talk.md).
     """
-    message, agents = _checked(message), agents_of(agent, task)
-    if operator.index(seed) < 0:
-        raise ValueError(f"the seed is {seed}; it must not be negative")
+    message, agents = checked(message), agents_of(agent, task)
+    require_seed(seed)
     if state is not None and len(agents) > 1:
         raise ValueError("a state belongs to one task; name it with task=")
     server = None if base_url is None else Server(base_url, model, timeout)
     notes: list[str] = []
-    route, forced = None, task is not None or state is not None
+    route = routed(message, agents, task is not None or state is not None, router, server, notes)
+    if route.task is None:
+        reply = frames.small_talk(agents)
+        return Turn(message, reply, route.by, route.score, tuple(notes), kind="small talk")
+    return acted(message, agents[route.task](), route, state, seed, server, notes)
+
+
+def require_seed(seed: int) -> None:
+    if operator.index(seed) < 0:
+        raise ValueError(f"the seed is {seed}; it must not be negative")
+
+
+def routed(
+    message: str,
+    tasks: Collection[str],
+    forced: bool,
+    router: str,
+    server: Server | None,
+    notes: list[str],
+) -> routing.Route:
     if server:
         with _noted(notes, "the message was routed locally"):
-            route = server.route(message, agents, forced=forced)
-    if route is None:
-        local = routing.router(router)
-        route = local(message, agents, forced=forced)
-        notes += filter(None, [local.note])
-    if route.task is None:
-        reply = f"That fits no task that I play. I know {', '.join(agents)}."
-        return Turn(message, reply, route.by, route.score, tuple(notes))
+            return server.route(message, tasks, forced=forced)
+    local = routing.router(router)
+    notes += filter(None, [local.note])
+    return local(message, tasks, forced=forced)
 
+
+@torch.no_grad()
+def acted(
+    message: str,
+    agent: Policy,
+    route: routing.Route,
+    state: ArrayLike | None,
+    seed: int,
+    server: Server | None,
+    notes: list[str],
+) -> Turn:
+    assert route.task is not None
     card, bank, intended = CARDS[route.task], states.bank(route.task), route.move
     goal = card.goal if intended is None else card.moves[intended].does
     source = "yours"
@@ -201,7 +236,7 @@ def talk(
         if made != intended:
             notes.append(f"No recorded state calls for {intended}: the reference never chooses it.")
 
-    answer = respond(agents[route.task](), state)
+    answer = respond(agent, state)
     reply = frames.render(Frame(route.task, answer["move"], answer["tone"]), seed)
     turn = Turn(message, reply, route.by, route.score, (), route.task, goal, intended, **answer)
     if server:
@@ -229,18 +264,18 @@ def respond(agent: Policy, state: ArrayLike) -> dict[str, Any]:
     }
 
 
-def agents_of(speaker: Speaker, task: str | None) -> Mapping[str, Callable[[], Policy]]:
-    """What loads the speaker's agent for each task, or for the one that is named."""
-    agents: dict[str, Callable[[], Policy]]
+def agents_of(speaker: Speaker, task: str | None) -> Mapping[str, Callable[..., Policy]]:
+    """What loads the speaker's agent for each task, or for the one that is named, as a `kind`."""
+    agents: dict[str, Callable[..., Policy]]
     if isinstance(speaker, Policy):
-        agents = {speaker.card["task"]: lambda: speaker}
+        agents = {speaker.card["task"]: lambda kind=None: speaker}
     else:
         shipped = shipped_agents().get(speaker, []) if isinstance(speaker, str) else []
         paths = [agent_file.locate(speaker, name) for name in shipped] or [
             agent_file.locate(speaker)
         ]
         agents = {
-            agent_file.read_card(path)["task"]: partial(agent_file.read, path, Policy)
+            agent_file.read_card(path)["task"]: partial(agent_file.read, path, kind=Policy)
             for path in paths
         }
     if task is not None and task not in agents:
@@ -250,7 +285,7 @@ def agents_of(speaker: Speaker, task: str | None) -> Mapping[str, Callable[[], P
     return agents if task is None else {task: agents[task]}
 
 
-def _checked(message: str) -> str:
+def checked(message: str) -> str:
     if not isinstance(message, str):
         raise TypeError(f"a message is text, not a {type(message).__name__}")
     if len(message) > MAX_MESSAGE:

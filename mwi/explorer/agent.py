@@ -9,16 +9,20 @@ import numpy as np
 import torch
 
 from mwi import inputs
+from mwi.choices import only_match
 from mwi.dialogue.cards import CARDS
-from mwi.explorer.view import Control, Panel, View, call, chart, inside, text
+from mwi.explorer.view import AGENT, Control, Panel, View, call, chart, inside, text
 from mwi.hooks.core import capture, sites
 from mwi.hooks.steering.knockouts import knock_out
 from mwi.models import agent_file
 from mwi.models.catalogue import shipped_agents
+from mwi.reservoirs import networks
+from mwi.reservoirs.tasks.rollouts import Rollouts
+from mwi.store import fingerprint
 from mwi.viz import theme
 
 _NONE = "none"
-_MOST_SHOWN = 24
+_MOST_SHOWN, _EPISODES, _STEPS = 24, 5, 500
 
 
 class Episode(View):
@@ -28,16 +32,25 @@ class Episode(View):
         self._observations = observations if observations.ndim == 3 else observations[:, None]
         self.agent, self._card = agent, CARDS.get(agent.card["task"])
         self.settings = {"game": 0, "step": 0, "knock_out": _NONE, "level": 0.0}
+        system = agent.reservoir
+        self._species = dict(zip(system.species, system.species_names, strict=True))
+        self._choices = {_NONE: "nothing", **self._species}
+        self._choices |= {key: f"reaction: {name}" for key, name in system.reactions.items()}
+        self._played: dict[Any, Rollouts] = {}
 
     def controls(self) -> dict[str, Control]:
         return {
             "game": Control("episode", 0, len(self._mask) - 1),
             "step": Control("step", 0, int(self._mask[self.settings["game"]].sum()) - 1),
-            "knock_out": Control("knock out", options=[_NONE, *self.agent.reservoir.species]),
+            "knock_out": Control(
+                "knock out", options=[*self._choices], labels=[*self._choices.values()]
+            ),
             "level": Control("held at, times its mean", 0, 3, 0.1),
         }
 
     def set(self, name: str, value: Any) -> None:
+        if name == "knock_out" and value not in self._choices:
+            value = only_match(value, self._species, self.agent.reservoir.reactions)
         super().set(name, value)
         if name == "game":
             self.settings["step"] = 0
@@ -51,61 +64,99 @@ class Episode(View):
         arms = {"agent": (self._read(seen, None), theme.MODEL)}
         if held := self._held():
             arms["knocked out"] = self._read(seen, held), theme.EDIT
-        species = self.agent.reservoir.species[:_MOST_SHOWN]
+        species = self.agent.reservoir.species_names[:_MOST_SHOWN]
         outputs = spaces.output_names
         if self._card and spaces.discrete:
             moves = {i: name for name, move in self._card.moves.items() for i in move.actions}
             outputs = tuple(f"{i} {moves[i]}" for i in range(spaces.n_outputs))
 
-        def bars(title: str, site: str, names: Any) -> Panel:
+        def bars(title: str, site: str, names: Any, hint: str) -> Panel:
             series = {
                 arm: (run[site][step, : len(names)], colour) for arm, (run, colour) in arms.items()
             }
-            return chart(title, names, series)
+            return chart(title, names, series, hint=hint)
 
         actions = {arm: spaces.action(run["output"]) for arm, (run, _) in arms.items()}
         said = [
-            f"{arm.capitalize()}: {self._worded(taken[step])}" for arm, taken in actions.items()
+            f"{'Here' if arm == 'agent' else 'Knocked out,'} it would {self._worded(taken[step])}"
+            for arm, taken in actions.items()
         ]
         if held and spaces.discrete:
             said.append(f"They differ in {np.not_equal(*actions.values()).mean():.0%} of the steps")
         fields = (self._card and self._card.fields) or [*map(str, range(seen.shape[1]))]
         fields = fields[:_MOST_SHOWN]
         observed = {"truth": (seen[step, : len(fields)], theme.TRUTH)}
+        unit = ", in deviations from its usual one" if self.agent.scales else ""
         return [
+            text(self._introduction()),
             text(f"{'. '.join(said)}."),
-            chart("observation", fields, observed),
+            *self._outcome({arm: run["output"] for arm, (run, _) in arms.items()}, held),
+            chart("observation", fields, observed, hint="What the agent sees."),
+            bars("state", "state", species, f"The level that this sets each species to{unit}."),
+            bars("rates", "rates", species, "How fast the equations say that each would change."),
             bars(
-                "state, in deviations from the mean" if self.agent.scales else "state",
-                "state",
-                species,
+                "logits" if spaces.discrete else "action, before clipping",
+                "output",
+                outputs,
+                "Read from the rates." + " The highest is chosen." * spaces.discrete,
             ),
-            bars("rates", "rates", species),
-            bars("logits" if spaces.discrete else "action, before clipping", "output", outputs),
         ]
+
+    def _introduction(self) -> str:
+        name, task = self.agent.reservoir.name, self.agent.card["task"]
+        paper = networks.SYSTEMS.get(name)
+        network = f"{name}, a {paper['family']} model," if paper else name
+        aim = f": it has to {self._card.about}" if self._card else ""
+        return f"An agent that acts through the network {network} plays {task}{aim}."
+
+    def _outcome(self, outputs: dict[str, np.ndarray], held: dict[str, Any] | None) -> list[Panel]:
+        """New episodes, played with and without the knock-out. They are kept while outputs are."""
+        if not held:
+            return []
+        key = str(held), *(each.tobytes() for each in outputs.values())
+        if (key, "agent") not in self._played:
+            try:
+                intact = self.agent.play(_EPISODES, steps=_STEPS)
+            except ModuleNotFoundError as error:
+                return [text(f"It cannot be played with the knock-out here: {error}.")]
+            with knock_out(self.agent, **held):
+                changed = self.agent.play(_EPISODES, steps=_STEPS)
+            self._played.clear()
+            self._played.update({(key, "agent"): intact, (key, "knocked out"): changed})
+        intact, changed = (self._played[key, arm] for arm in outputs)
+        said = (
+            f"Over {_EPISODES} new episodes of up to {_STEPS} steps, its mean return goes from "
+            f"{intact.returns.mean():,.0f} to {changed.returns.mean():,.0f}."
+        )
+        if self.agent.card["task"].startswith("CartPole"):
+            up = [int((each.returns >= _STEPS).sum()) for each in (changed, intact)]
+            said += f" The pole stays up in {up[0]} of them, and in {up[1]} without the knock-out."
+        return [text(said)]
 
     def code(self) -> str:
         name, task = self.agent.card["reservoir"], self.agent.card["task"]
-        loading = "# `agent` is the one that you gave to explore."
+        loading = f"{AGENT} = agent  # the one that you gave to explore"
         if task in shipped_agents().get(name, ()):
             shipped = agent_file.read_card(agent_file.locate(name, task))["fingerprint"]
-            if shipped == self.agent.card["fingerprint"]:
-                loading = f"agent = mwi.load_agent({name!r}, {task!r})"
+            if shipped == fingerprint(self.agent.state_dict()):
+                loading = f"{AGENT} = mwi.load_agent({name!r}, {task!r})"
         observation = self._observations[self.settings["game"], self.settings["step"]].tolist()
         held = self._held()
-        blocks = [call("mwi.knock_out", "agent", **held)] if held else []
+        blocks = [call("mwi.knock_out", AGENT, **held)] if held else []
         shown = {key: self.settings[key] for key in ("knock_out", "level")}
         return "\n".join(
             [
                 *["import mwi", "", loading, f"observation = {observation}"],
-                *inside(blocks, "action = agent.act(observation)"),
-                *["", call("mwi.explore", "agent", "[observation]", **shown)],
+                *inside(blocks, f"action = {AGENT}.act(observation)"),
+                *["", call("mwi.explore", AGENT, "[observation]", **shown)],
             ]
         )
 
     def _held(self) -> dict[str, Any] | None:
         if (name := self.settings["knock_out"]) == _NONE:
             return None
+        if name not in self._species:
+            return {"species": name}
         index, scales = self.agent.reservoir.species.index(name), self.agent.scales
         return {
             "species": name,
@@ -126,5 +177,5 @@ class Episode(View):
 
     def _worded(self, action: np.ndarray) -> str:
         if self._card is None:
-            return f"action {np.round(action.astype(float), 2).tolist()}"
+            return f"take the action {np.round(action.astype(float), 2).tolist()}"
         return self._card.moves[self._card.move(action, self.agent.spaces)].does

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import inputs
-from mwi.explorer.view import Edit, Panel, call
+from mwi.explorer.view import MODEL, Edit, Panel, call
 from mwi.hooks.circuits.circuit import DRAWN, Circuit, numbers_in
 from mwi.hooks.circuits.cutting import ablate_edges
 from mwi.hooks.circuits.graph import Graph
@@ -48,7 +48,7 @@ class CircuitPanel:
             )
         other = [(partner or prefix)[: len(prefix)]]
         kind = "corrupt" if partner else "zero"
-        code = call("mwi.ablate_edges", "model", repr([*off]), str(other), replacement=kind)
+        code = call("mwi.ablate_edges", MODEL, repr([*off]), str(other), replacement=kind)
         return Edit(ablate_edges(self._model, off, other, replacement=kind), code)
 
     def written(self, mlp_out: Float[Tensor, " d"]) -> Float[np.ndarray, " vocab"]:

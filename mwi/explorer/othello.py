@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,12 +13,24 @@ from torch import Tensor
 from mwi import inputs
 from mwi.explorer.positions import Position
 from mwi.explorer.tokens import Run, Tokens
-from mwi.explorer.view import Control, Edit, Panel, call, chart, rounded, text
+from mwi.explorer.view import (
+    DIRECTION,
+    MODEL,
+    PROBE,
+    Control,
+    Edit,
+    Panel,
+    buttons,
+    call,
+    chart,
+    rounded,
+    text,
+)
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.steering.directions import mean_difference
 from mwi.hooks.steering.interventions import intervene
 from mwi.viz import theme
-from mwi.worlds.base import FIT_SEED, Episodes
+from mwi.worlds.base import FIT_SEED, TUNE_SEED, Episodes
 from mwi.worlds.othello.board import BoardWorld
 from mwi.worlds.othello.variants import CLASSES, PAD, Variant
 from mwi.worlds.othello.world import SMALL
@@ -26,7 +39,8 @@ from mwi.worlds.registry import world
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_DIRECTION_GAMES = 100
+_DIRECTION_GAMES, _LAYER_GAMES = 100, 60
+_NO_EDITS: dict[str, Any] = {"edits": {}, "earlier": []}
 
 
 class Boards(Tokens):
@@ -50,16 +64,17 @@ class Boards(Tokens):
                 )
             squares, probe = self.world.squares, self._board_probe()[0]
             chosen = (probe._choose(square, to) for square, to in value.items())
+            self.settings["earlier"] = [*self.settings["earlier"], self.settings["edits"]]
             self.settings["edits"] = {squares[square]: CLASSES[to] for square, to in chosen}
             return
         super().set(name, value)
         if name in ("game", "move", "tokens", "variant"):  # an edit is of one position
-            self.settings["edits"] = {}
+            self.settings |= _NO_EDITS
 
     def click(self, panel: str, index: int) -> None:
         if panel == "probed":
             self._edit(index)
-        elif panel in ("tokens", "nodes", "edges"):
+        elif panel in ("tokens", "nodes", "edges", "buttons"):
             super().click(panel, index)
         else:
             self._play(index)
@@ -76,7 +91,7 @@ class Boards(Tokens):
         said = f"{run.probs[now.tokens[legal]].sum():.1%} of the prediction is on legal moves"
         if self.settings["edits"]:
             said += " of the edited board"
-        panels += [text(f"{said}.{self._dispute(run)}"), self._strip(run)]
+        panels += [buttons(self._buttons()), text(f"{said}.{self._dispute(run)}"), self._strip(run)]
         panels += self._circuit_panels(run, charted=False)
         return [*panels, self._belief(run)] if self._mixed else panels
 
@@ -112,9 +127,21 @@ class Boards(Tokens):
         super()._open(game)
         assert isinstance(self.games, Episodes)
         rules = self.world._variant_of(self.games[game])
-        self.settings |= {"variant": rules.name, "edits": {}}
+        self.settings |= {"variant": rules.name, **_NO_EDITS}
         if len(self.line) >= self.world.n_ctx - 1:  # at its end, a game has no move to predict
             self.settings["move"] = self.world.n_ctx // 3
+
+    def _buttons(self) -> dict[str, bool]:
+        edits = {"Undo edit": self.settings["earlier"], "Clear edits": self.settings["edits"]}
+        return edits | super()._buttons()
+
+    def _press(self, label: str) -> None:
+        if label == "Clear edits":
+            self.set("edits", {})
+        elif label != "Undo edit":
+            super()._press(label)
+        elif earlier := self.settings["earlier"]:
+            self.settings |= {"edits": earlier[-1], "earlier": earlier[:-1]}
 
     def _state(self) -> dict[str, Any]:
         return super()._state() | (
@@ -163,7 +190,7 @@ class Boards(Tokens):
         played = [*self.prefix, int(allowing[0].tokens[move])]
         if played != self.line[: len(played)]:
             self.line = played
-        self.settings |= {"move": len(played), "variant": allowing[0].rules.name, "edits": {}}
+        self.settings |= {"move": len(played), "variant": allowing[0].rules.name, **_NO_EDITS}
 
     def _edit(self, square: int) -> None:
         """Each click moves on to the next state, and back at the true one the edit is gone."""
@@ -191,8 +218,8 @@ class Boards(Tokens):
         games = (world(name).sample(_DIRECTION_GAMES, FIT_SEED) for name in names)
         sampled = f"mwi.world(name).sample({_DIRECTION_GAMES}, seed={FIT_SEED}) for name in {names}"
         code = [
-            f"second, first = ({sampled})",
-            f"direction = mwi.mean_difference(model, second, first, site='z', pos={late})",
+            f"each_variant = [{sampled}]",
+            f"{DIRECTION} = mwi.mean_difference({MODEL}, *each_variant, site='z', pos={late})",
         ]
         return mean_difference(self.model, *games, site="z", pos=late), code
 
@@ -201,15 +228,16 @@ class Boards(Tokens):
         for square, to in self.settings["edits"].items():
             options = {"feature": square, "to": to}
             block = intervene(self.model, self._board_probe()[0], **options)
-            yield Edit(block, call("mwi.intervene", "model", "probe", **options))
+            yield Edit(block, call("mwi.intervene", MODEL, PROBE, **options))
 
     def _setup_code(self) -> list[str]:
         steered = self.settings["steer"] and self._given_direction is None
-        return [f"probe = {self._board_probe()[1]}", *(self._difference[1] if steered else [])]
+        return [f"{PROBE} = {self._board_probe()[1]}", *(self._difference[1] if steered else [])]
 
     def _reading_code(self) -> list[str]:
         layer = self.settings["layer"]
-        return [f"board = probe.predict(model, tokens)[{layer}, 0, -1]  # 0 empty, 1 mine, 2 yours"]
+        read = f"{PROBE}.predict({MODEL}, tokens)[{layer}, 0, -1]"
+        return [f"board = {read}  # 0 empty, 1 mine, 2 yours"]
 
     def _names(self, tokens: list[int]) -> list[str]:
         moves = dict(zip(self._now().tokens.tolist(), self._now().rules.move_index, strict=True))
@@ -270,21 +298,29 @@ class Boards(Tokens):
     def _dispute(self, run: Run) -> str:
         allowed = {name: set(p.tokens[p.legal].tolist()) for name, p in self._positions().items()}
         counts = np.bincount([token for tokens in allowed.values() for token in tokens])
-        masses = {
-            n: sum(run.probs[t] for t in tokens if counts[t] == 1) for n, tokens in allowed.items()
-        }
-        if len(masses) < 2 or not (total := sum(masses.values())) or self.settings["edits"]:
+        own = {name: [t for t in tokens if counts[t] == 1] for name, tokens in allowed.items()}
+        if len(own) < 2 or not all(own.values()) or self.settings["edits"]:
             return ""
+        masses = {name: run.probs[tokens].sum() for name, tokens in own.items()}
+        total = sum(masses.values()) or 1
         shares = ", ".join(f"{name} {mass / total:.0%}" for name, mass in masses.items())
         return f" Of that on moves which only one variant allows: {shares}."
 
+    @cached_property
+    def _identity_layer(self) -> int:
+        games = self.world.sample(_LAYER_GAMES, TUNE_SEED)
+        with warnings.catch_warnings(action="ignore"):  # that the user has changed the weights
+            return int(np.argmax(self._probe("posterior")[0].score(self.model, games).r2))
+
     def _belief(self, run: Run) -> Panel:
-        probe, name = self._probe("posterior")[0], self.settings["variant"]
-        index, layer = self.world.variants.index(name), self.settings["layer"]
-        read = probe.decode(run.acts[probe.site])[min(layer, len(probe.weight) - 1), 0, :, index]
+        probe, name = self._probe("posterior")[0], self._variants[-1].name
+        index, layer = self.world.variants.index(name), self._identity_layer
+        read = probe.decode(run.acts[probe.site])[layer, 0, :, index]
         series = {
             "Bayes": (self._game().labels("posterior")[0, :, index], theme.TRUTH),
             f"probe at layer {layer}": (read.numpy(), theme.MODEL),
         }
         moves = range(1, len(self.prefix) + 1)
-        return chart(f"the chance of {name}", moves, series, x_title="move", y_range=[-0.04, 1.04])
+        hint = "This is the layer that holds it best. On a single game, a probe's reading is noisy."
+        axes: dict[str, Any] = {"x_title": "move", "y_range": [-0.04, 1.04], "hint": hint}
+        return chart(f"the chance that this game is {name}", moves, series, **axes)

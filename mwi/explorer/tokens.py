@@ -17,8 +17,23 @@ from mwi import inputs
 from mwi.choices import require_one_of
 from mwi.explorer.circuit import CircuitPanel
 from mwi.explorer.forward import forward
-from mwi.explorer.view import Control, Edit, Panel, View, call, chart, inside, rounded
+from mwi.explorer.view import (
+    DIRECTION,
+    GAMES,
+    MODEL,
+    Control,
+    Edit,
+    Panel,
+    View,
+    buttons,
+    call,
+    chart,
+    inside,
+    rounded,
+    text,
+)
 from mwi.hooks.core import edits, prompts, sites
+from mwi.hooks.core.adapters import has_hooks
 from mwi.hooks.core.sites import Hookable, Point
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.probes.stored import load_probe
@@ -26,6 +41,7 @@ from mwi.hooks.probes.training import train_probe
 from mwi.hooks.steering.directions import steer
 from mwi.models.catalogue import name_of
 from mwi.viz import theme
+from mwi.worlds import registry
 from mwi.worlds.base import FIT_SEED, Episodes
 
 _SHOWN_TOKENS = 8
@@ -58,13 +74,13 @@ class Tokens(View):
             source or name_of(sites.fingerprint(model)),
         )
         self.world = games.world if isinstance(games, Episodes) else None
-        text = prompts.fitted(model, games)
-        self._tokens, self._mask = text.tokens.numpy(), text.mask.numpy()
+        given = prompts.fitted(model, games)
+        self._tokens, self._mask = given.tokens.numpy(), given.mask.numpy()
         self._given_probe, self._probes = probe, dict[Any, tuple[Probe, str]]()
         self._given_direction = None if direction is None else edits.finite(direction, "direction")
         self._patterns, self._heads = (self._points(site) for site in ("pattern", "z"))
         self.settings = {"game": 0, "head_layer": 0, "head": 0, "scale": 1.0, "steer": 0.0}
-        self._circuit = circuit
+        self._circuit, self._first_checksum = circuit, self._checksum()
         self.settings |= {"off": [], "node": ""}
         self.line: list[int] = []
         self._open(0)
@@ -101,7 +117,9 @@ class Tokens(View):
             self._open(self.settings["game"])
 
     def click(self, panel: str, index: int) -> None:
-        if self._circuit and panel == "nodes":
+        if panel == "buttons":
+            self._press([*self._buttons()][index])
+        elif self._circuit and panel == "nodes":
             self.set("node", self._circuit.nodes[index])
         elif self._circuit and panel == "edges":
             self.set("off", sorted({*self.settings["off"]} ^ {self._circuit.edges[index]}))
@@ -110,28 +128,29 @@ class Tokens(View):
 
     def panels(self) -> list[Panel]:
         run = self._run()
-        return [self._strip(run), self._prediction(run), *self._circuit_panels(run)]
+        panels = [self._strip(run), self._prediction(run), *self._circuit_panels(run)]
+        return [buttons(self._buttons()), *panels]
 
     def code(self) -> str:
         lines = ["import torch", "", "import mwi", ""]
-        if self.source:
-            lines.append(f"model = mwi.load({str(self.source)!r})")
+        if self.source and self._is_as_loaded():
+            lines.append(f"{MODEL} = mwi.load({str(self.source)!r})")
         else:
-            lines.append("# `model` is the one that you gave to explore.")
+            lines.append(f"{MODEL} = model  # the one that you gave to explore")
         if self._given_direction is not None:
-            lines.append("# `direction` is the one that you gave to explore.")
+            lines.append(f"{DIRECTION} = direction  # the one that you gave to explore")
         lines += [*self._setup_code(), f"tokens = torch.tensor([{self.prefix}])"]
         if self.prefix:
             blocks = [edit.code for edit in self._edits()]
-            body = ["probs = model(tokens)[0, -1].softmax(-1)", *self._reading_code()]
+            body = [f"probs = {MODEL}(tokens)[0, -1].softmax(-1)", *self._reading_code()]
             lines += inside(blocks, ("\n    " if blocks else "\n").join(body))
         shown = {name: value for name, value in self._state().items() if name != "game"}
-        world = self.world and inputs.world_of(self.model)
+        world = self.world and (registry.find(self.world.name) or inputs.world_of(self.model))
         games = (
             f"mwi.world({world.name!r}).from_tokens([{self.line}])" if world else str([self.line])
         )
         given = {"probe": self._given_probe, "direction": self._given_direction}
-        passed = [f"{name}={name}" for name, value in given.items() if value is not None]
+        passed = [f"{name}=explored_{name}" for name, value in given.items() if value is not None]
         if self._circuit:
             lines.append("# `circuit` is the one that you gave to explore.")
             partner = self._circuit.partner(self.settings["game"])
@@ -140,8 +159,8 @@ class Tokens(View):
             [
                 *lines,
                 "",
-                f"games = {games}",
-                call("mwi.explore", "model", "games", *passed, **shown),
+                f"{GAMES} = {games}",
+                call("mwi.explore", MODEL, GAMES, *passed, **shown),
             ]
         )
 
@@ -149,14 +168,28 @@ class Tokens(View):
     def prefix(self) -> list[int]:
         return self.line[: self.settings["move"]]
 
+    def _is_as_loaded(self) -> bool:
+        return not has_hooks(self.model) and self._checksum() == self._first_checksum
+
+    def _checksum(self) -> float:
+        """It notices a change of the weights, and takes far less time than their fingerprint."""
+        return sum(float(weight.detach().norm()) for _, weight in self.model.named_parameters())
+
+    def _buttons(self) -> dict[str, bool]:
+        moved = (self.settings["scale"], self.settings["steer"]) != (1, 0)
+        return {"Reset the head": moved} if self._heads else {}
+
+    def _press(self, label: str) -> None:
+        self.settings |= {"scale": 1.0, "steer": 0.0}
+
     def _open(self, game: int) -> None:
         self.line = self._tokens[game, self._mask[game]].tolist()
         self.settings["move"] = len(self.line)
 
     def _checked(self, tokens: Any) -> list[int]:
         games = self.world.from_tokens(tokens) if self.world else tokens
-        text = prompts.whole(self.model, games)
-        return text.tokens[0, text.mask[0]].tolist()
+        given = prompts.whole(self.model, games)
+        return given.tokens[0, given.mask[0]].tolist()
 
     def _state(self) -> dict[str, Any]:
         chosen = [name for name in ("off", "node") if self.settings[name]]
@@ -223,7 +256,7 @@ class Tokens(View):
             yield self._circuit.cut(self.settings["off"], self.settings["game"], self.prefix)
         if scale != 1:
             options = {"layer": layer, "head": head, "mode": "scale", "strength": scale}
-            yield Edit(steer(self.model, **options), call("mwi.steer", "model", **options))
+            yield Edit(steer(self.model, **options), call("mwi.steer", MODEL, **options))
         if strength:
             options, vectors = (
                 {"layer": layer, "head": head, "strength": strength},
@@ -233,8 +266,8 @@ class Tokens(View):
             block = steer(
                 self.model, direction=vectors[layer, head] if each else vectors, **options
             )
-            named = f"direction=direction[{layer}, {head}]" if each else "direction=direction"
-            yield Edit(block, call("mwi.steer", "model", named, **options))
+            named = f"direction={DIRECTION}[{layer}, {head}]" if each else f"direction={DIRECTION}"
+            yield Edit(block, call("mwi.steer", MODEL, named, **options))
 
     def _run(self, *probes: Probe) -> Run:
         blocks = [edit.block for edit in self._edits()]
@@ -258,7 +291,7 @@ class Tokens(View):
             n = _FIT_TOKENS // self._usual_length
             games = f"mwi.world({self.world.name!r}).sample({n}, seed={FIT_SEED})"
             probe = train_probe(self.model, self.world.sample(n, FIT_SEED), label, **named)
-            self._probes[key] = probe, call("mwi.train_probe", "model", games, repr(label), **named)
+            self._probes[key] = probe, call("mwi.train_probe", MODEL, games, repr(label), **named)
         return self._probes[key]
 
     @cached_property
@@ -272,6 +305,9 @@ class Tokens(View):
         tokenizer = getattr(self.model, "tokenizer", None)
         return [tokenizer.decode(token) if tokenizer else str(token) for token in tokens]
 
+    def _line_names(self) -> list[str]:
+        return self._names(self.line)
+
     def _attention_title(self) -> str:
         return "attention of layer {head_layer}, head {head}".format_map(self.settings)
 
@@ -283,7 +319,7 @@ class Tokens(View):
         return {
             "kind": "tokens",
             "title": title,
-            "names": self._names(self.line),
+            "names": self._line_names(),
             "shade": shade,
             "now": len(self.prefix),
         }
@@ -291,7 +327,8 @@ class Tokens(View):
     def _prediction(self, run: Run) -> Panel:
         series = {"model": (run.probs, theme.MODEL)}
         if self.world:
-            games = self._game()
+            if not self.world.loss_weights(games := self._game())[0, -1]:
+                return text("The model was not trained to predict what comes next here.")
             if self.world.probs_hold_for(games):
                 exact = self.world.next_token_probs(games)[0, -1]
                 series["truth"] = np.pad(exact, (0, len(run.probs) - len(exact))), theme.TRUTH
@@ -299,9 +336,9 @@ class Tokens(View):
         shown = {name: (probs[top], colour) for name, (probs, colour) in series.items()}
         return chart("the next token", self._names(top.tolist()), shown)
 
-    def _game(self) -> Episodes:
+    def _game(self, length: int | None = None) -> Episodes:
         """The game so far."""
         assert isinstance(self.games, Episodes)
         if self.line == self._tokens[game := self.settings["game"], self._mask[game]].tolist():
-            return inputs.cut(self.games[game], len(self.prefix))
-        return inputs.cut(self.games.world.from_tokens([self.line]), len(self.prefix))
+            return inputs.cut(self.games[game], length or len(self.prefix))
+        return inputs.cut(self.games.world.from_tokens([self.line]), length or len(self.prefix))

@@ -19,7 +19,12 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 Panel: TypeAlias = dict[str, Any]
-"""Its `kind` is one that `widget.js` draws: board, tokens, circuit, chart or text."""
+"""Its `kind` is one that `widget.js` draws: board, table, buttons, chart, and so on."""
+
+MODEL, PROBE, DIRECTION, GAMES, AGENT = (
+    f"explored_{name}" for name in ("model", "probe", "direction", "games", "agent")
+)
+"""The copied code's variables, which leave the user's own `model`, `probe` and `games` alone."""
 
 
 class Control(NamedTuple):
@@ -30,6 +35,8 @@ class Control(NamedTuple):
     high: float = 0
     step: float | None = None
     options: Sequence[Any] | None = None
+    labels: Sequence[str] | None = None
+    """What the menu shows for each option, if not the option itself."""
 
     def checked(self, name: str, value: Any) -> Any:
         if self.options is not None:
@@ -77,7 +84,10 @@ class View(ABC):
         from plotly.subplots import make_subplots
 
         charts = [panel for panel in self.panels() if panel["kind"] == "chart"]
-        rows, titles = math.ceil(len(charts) / 2), [chart["title"] for chart in charts]
+        rows, titles = (
+            max(math.ceil(len(charts) / 2), 1),
+            [theme.as_text(c["title"]) for c in charts],
+        )
         figure, named = make_subplots(rows, 2, subplot_titles=titles), set()
         for index, chart in enumerate(charts):
             place = {"row": index // 2 + 1, "col": index % 2 + 1}
@@ -94,6 +104,11 @@ def text(words: str) -> Panel:
     return {"kind": "text", "text": words}
 
 
+def buttons(labels: Mapping[str, bool]) -> Panel:
+    """Each with whether it can be pressed. A click comes back as this panel's, by its number."""
+    return {"kind": "buttons", "labels": [*labels], "enabled": [*map(bool, labels.values())]}
+
+
 def chart(
     title: str,
     x: Sequence[Any],
@@ -101,6 +116,7 @@ def chart(
     *,
     x_title: str = "",
     y_range: Sequence[float] | None = None,
+    hint: str = "",
 ) -> Panel:
     """Lines over numbers, or bars over names; a series is its values and its colour.
 
@@ -111,8 +127,8 @@ def chart(
     data = [
         {
             **({"type": "bar"} if named else {**lines, "connectgaps": True}),
-            "name": name,
-            "x": [_escaped(item) for item in x] if named else list(x),
+            "name": theme.as_text(name),
+            "x": [theme.as_text(item) for item in x] if named else list(x),
             "y": rounded(values),
             "marker": {"color": colour} if named else {"color": colour, "size": 5},
         }
@@ -123,7 +139,7 @@ def chart(
         "type": "category" if named else "linear",
     }
     axes = {"xaxis": {**across, "automargin": True, "zeroline": False}, "yaxis": {"range": y_range}}
-    return {"kind": "chart", "title": title, "data": data, "layout": axes}
+    return {"kind": "chart", "title": title, "hint": hint, "data": data, "layout": axes}
 
 
 def rounded(values: ArrayLike) -> list[float | None]:
@@ -141,8 +157,3 @@ def inside(blocks: Sequence[str], statement: str) -> list[str]:
     if len(blocks) > 1:
         return ["with (", *(f"    {block}," for block in blocks), "):", f"    {statement}"]
     return [f"with {blocks[0]}:", f"    {statement}"] if blocks else [statement]
-
-
-def _escaped(name: str) -> str:
-    """plotly reads tags in a label."""
-    return name.replace("&", "&amp;").replace("<", "&lt;")

@@ -1,4 +1,4 @@
-// Draws the scene that Python sends, and reports clicks and settings. Text is never read as HTML.
+// Draws the scene that Python sends, and reports clicks and settings. A user's text is never read as HTML.
 
 const SVG = "http://www.w3.org/2000/svg";
 const SHAPES = new Set(["svg", "g", "rect", "circle", "path", "text", "title"]);
@@ -89,6 +89,16 @@ function drawTokens(panel) {
   return make("div", { class: "tokens", "data-panel": "tokens" }, make("small", {}, panel.title), ...chips);
 }
 
+// Python writes this from cards and amounts alone.
+function drawTable(panel) {
+  return Object.assign(make("div"), { innerHTML: panel.html });
+}
+
+function drawButtons(panel) {
+  const each = panel.labels.map((label, i) => make("button", { "data-index": i, ...(panel.enabled[i] ? {} : { disabled: "" }) }, label));
+  return make("div", { class: "buttons", "data-panel": "buttons" }, ...each);
+}
+
 function drawCircuit(panel) {
   const edges = panel.edges.map((edge, i) => {
     const d = `M${edge.points.join("L")}`;
@@ -105,28 +115,33 @@ function drawCircuit(panel) {
   return make("figure", { class: "circuit" }, make("figcaption", {}, panel.title), make("small", {}, panel.hint), make("div", { class: "key" }, ...key), picture);
 }
 
-// plotly.js comes from the kernel, so that nothing needs the network.
-function plotly(model) {
-  window.mwiPlotly ??= new Promise((resolve) => {
+// plotly.js comes from the kernel, so that nothing needs the network. Each view asks its own kernel
+// until one has answered, as a kernel that was asked may have died.
+function plotly(model, asked) {
+  const shared = (window.mwiPlotlyLoader ??= {});
+  shared.promise ??= new Promise((resolve) => (shared.resolve = resolve));
+  if (!shared.loading && !asked.has(model)) {
+    asked.add(model);
     model.on("msg:custom", (message) => {
-      if (!message.plotly) return;
+      if (!message.plotly || shared.loading) return;
+      shared.loading = true;
       const script = make("script", { src: URL.createObjectURL(new Blob([message.plotly], { type: "text/javascript" })) });
       const theirs = window.Plotly;
       script.onload = () => {
-        resolve(window.Plotly);
+        shared.resolve(window.Plotly);
         window.Plotly = theirs ?? window.Plotly;
       };
       document.head.append(script);
     });
     model.send({ wants: "plotly" });
-  });
-  return window.mwiPlotly;
+  }
+  return shared.promise;
 }
 
 function drawControl(control, send) {
   const shown = make("output");
   const input = control.options
-    ? make("select", {}, ...control.options.map((option) => make("option", {}, option)))
+    ? make("select", {}, ...(control.labels ?? control.options).map((option) => make("option", {}, option)))
     : make("input", { type: "range", step: control.step ?? 1 });
   input.name = control.name;
   input.addEventListener("input", () => {
@@ -142,16 +157,19 @@ function drawControl(control, send) {
 function render({ model, el }) {
   const { colours, layout } = model.get("_theme");
   const style = Object.entries(colours).map(([name, colour]) => `--${name}: ${colour}`).join(";");
-  const [controls, drawn, charts] = ["controls", "drawn", "charts"].map((name) => make("div", { class: name }));
-  const [status, code] = [make("span", { class: "status", role: "status" }), make("pre", { hidden: "" })];
+  const [controls, drawn, charts, rest] = ["controls", "drawn", "charts", "rest"].map((name) => make("div", { class: name }));
+  const [status, copied, code] = [make("div", { class: "status", role: "status" }), make("span"), make("pre", { hidden: "" })];
   const copy = make("button", { class: "copy" }, "Copy as code");
-  const root = make("div", { class: "mwi-explorer", style }, controls, drawn, charts, make("div", {}, copy, status), code);
+  const keys = { tabindex: 0, "data-lm-suppress-shortcuts": "true" }; // or the notebook takes the arrow keys
+  const root = make("div", { class: "mwi-explorer", style, ...keys }, controls, drawn, status, charts, rest, make("div", {}, copy, " ", copied), code);
+  const asked = new Set();
   el.append(root);
 
   // One request at a time. Of a slider's values that pile up meanwhile, only the last is sent.
   const queue = [];
   let waiting = false;
   let timer;
+  let alarm;
   function send(message) {
     const key = (m) => m?.set && Object.keys(m.set)[0];
     if (key(message) && key(message) === key(queue.at(-1))) queue.pop();
@@ -167,21 +185,26 @@ function render({ model, el }) {
     clearTimeout(timer);
     if (waiting) timer = setTimeout(() => root.classList.add("slow"), 600);
     else root.classList.remove("slow");
+    if (waiting) alarm ??= setTimeout(() => (status.textContent = "No answer yet. The kernel is busy, or was restarted; if so, run this cell again."), 8000);
+    else alarm = clearTimeout(alarm);
   }
 
   let scene;
   async function drawCharts() {
     const wanted = () => scene.panels.filter((panel) => panel.kind === "chart");
     if (!wanted().length) return charts.replaceChildren();
-    const Plotly = await plotly(model);
+    if (!charts.clientWidth) return;
+    const Plotly = await plotly(model, asked);
+    const across = Math.min(wanted().length, Math.max(1, Math.floor(charts.clientWidth / 260)), wanted().length === 4 ? 2 : 3);
+    const width = Math.floor(charts.clientWidth / across) - 8;
     while (charts.children.length > wanted().length) {
       Plotly.purge(charts.lastChild.lastChild);
       charts.lastChild.remove();
     }
     wanted().forEach((panel, i) => {
-      const figure = charts.children[i] ?? charts.appendChild(make("figure", {}, make("figcaption"), make("div")));
-      figure.firstChild.textContent = panel.title;
-      const size = { width: wanted().length > 1 ? 430 : 860, height: 230, margin: { l: 44, r: 8, t: 28, b: 36 }, showlegend: true, template: undefined };
+      const figure = charts.children[i] ?? charts.appendChild(make("figure", {}, make("figcaption"), make("small"), make("div")));
+      [figure.children[0].textContent, figure.children[1].textContent, figure.style.width] = [panel.title, panel.hint, `${width}px`];
+      const size = { width, height: 190, font: { ...layout.font, size: 11 }, margin: { l: 40, r: 12, t: 24, b: 32 }, showlegend: panel.data.length > 1, template: undefined };
       Plotly.react(figure.lastChild, panel.data, structuredClone({ ...layout, ...panel.layout, ...size }), { displayModeBar: false });
     });
   }
@@ -203,33 +226,56 @@ function render({ model, el }) {
     const of = (kind) => scene.panels.filter((panel) => panel.kind === kind);
     update(drawn, [
       ...(of("board").length ? [make("div", { class: "boards" }, ...of("board").map(drawBoard)), drawKey(of("board"))] : []),
+      ...of("table").map(drawTable),
+      ...of("buttons").map(drawButtons),
       ...of("text").map((panel) => make("p", {}, panel.text)),
-      ...of("tokens").map(drawTokens),
-      ...of("circuit").map(drawCircuit),
     ]);
+    update(rest, [...of("circuit").map(drawCircuit), ...of("tokens").map(drawTokens)]);
     [status.textContent, code.textContent, root.dataset.serial] = [scene.error, scene.code, scene.serial];
+    copied.textContent = "";
     waiting = false;
     next();
     requestAnimationFrame(() => setTimeout(drawCharts)); // after the boards are on the screen
   }
 
-  drawn.addEventListener("click", ({ target }) => {
+  root.addEventListener("keydown", (event) => {
+    const by = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    const slider = controls.querySelector("[name=move], [name=step]");
+    if (!by || event.target.matches("input, select")) return;
+    event.preventDefault();
+    slider.value = Number(slider.value) + by;
+    slider.dispatchEvent(new Event("input"));
+  });
+  root.addEventListener("click", ({ target }) => {
     const [cell, panel] = [target.closest("[data-index]"), target.closest("[data-panel]")];
-    if (cell) send({ click: [panel.dataset.panel, Number(cell.dataset.index)] });
+    if (!cell || !panel) return;
+    root.focus({ preventScroll: true });
+    send({ click: [panel.dataset.panel, Number(cell.dataset.index)] });
   });
   copy.addEventListener("click", async () => {
     code.hidden = false;
     try {
       await navigator.clipboard.writeText(scene.code);
-      status.textContent = "Copied.";
+      copied.textContent = "Copied.";
     } catch {
       getSelection().selectAllChildren(code); // a page served without https has no clipboard
-      status.textContent = "Selected below: copy it from there.";
+      copied.textContent = "Selected below: copy it from there.";
     }
+  });
+  model.on("comm_live_update", () => {
+    root.classList.add("dead");
+    status.textContent = "The kernel behind this view has stopped. Run its cell again.";
+    clearTimeout(alarm);
+    alarm = true;
   });
   model.on("change:_scene", draw);
   draw();
-  return () => model.off("change:_scene", draw);
+  const resized = new ResizeObserver(() => requestAnimationFrame(drawCharts));
+  resized.observe(controls);
+  return () => {
+    resized.disconnect();
+    model.off("change:_scene", draw);
+  };
 }
 
 export default { render };

@@ -25,6 +25,7 @@ from mwi.hooks.core import prompts, sites
 from mwi.hooks.core.sites import Hookable
 from mwi.hooks.probes.probe import Probe
 from mwi.models.loading import load
+from mwi.studies.html import pages
 from mwi.viz import theme
 from mwi.worlds.base import TEST_SEED, Episodes
 from mwi.worlds.othello.board import BoardWorld
@@ -34,6 +35,11 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 _GAMES, _EPISODES, _STEPS = 20, 4, 500
+_FIGURE = "application/vnd.plotly.v1+json"
+_STILL_OR_LIVE = """<style class="mwi-still">
+.jp-OutputArea-child:has(.mwi-still) + :has(+ * .mwi-explorer),
+.jp-OutputArea-child:has(.mwi-still) + * + :not(:has(.mwi-explorer)) { display: none; }
+</style>"""
 _COLOURS = ("MODEL", "TRUTH", "WRONG", "EDIT", "BLACK", "WHITE", "INK", "BOARD", "GRID")
 
 
@@ -42,6 +48,7 @@ class Explorer(anywidget.AnyWidget):
 
     _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
     _css = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
+    _css += Path(pages.__file__).with_name("table.css").read_text(encoding="utf-8")
     _theme = traitlets.Dict(
         {
             "colours": {name.lower(): getattr(theme, name) for name in _COLOURS},
@@ -77,6 +84,19 @@ class Explorer(anywidget.AnyWidget):
 
     def __repr__(self) -> str:
         return "<explorer: live in JupyterLab; .plot() is a still of it>"
+
+    def _ipython_display_(self) -> None:
+        """A still goes first. JupyterLab shows it only where the live view is not there."""
+        from IPython.display import display
+
+        still = {
+            _FIGURE: json.loads(self.plot().to_json()),
+            "text/plain": "<a still of the explorer>",
+        }
+        for output in ({"text/html": _STILL_OR_LIVE, "text/plain": ""}, still):
+            display(output, raw=True)
+        data, metadata = self._repr_mimebundle_()  # type: ignore[misc]
+        display(data, metadata=metadata, raw=True)
 
     def _after(self, settings: dict[str, Any], click: tuple[str, int] | None = None) -> str:
         view = copy.copy(self._view)
@@ -130,7 +150,8 @@ def explore(
 
     Args:
         model: A model or an agent, or anything that `load` takes.
-        games: The games to step through. By default, twenty are drawn from the model's world.
+        games: The games to step through, or a transcript such as `"f5 d6 c3"`.
+            By default, twenty are drawn from the model's world.
         probe: The probe that reads an Othello board, in place of the one kept with the model.
         direction: What a head is steered along: one vector, or `[layer, head, d_head]`.
         circuit: A `Circuit` to draw, whose nodes can be looked at and whose edges switched off.
@@ -159,6 +180,9 @@ def explore(
     world = inputs.world_of(loaded)
     if games is None and world is None:
         raise ValueError("the model names no world to draw games from; pass games")
+    if games is None and isinstance(world, Holdem):  # hands of two, with some betting to go by
+        hands = world.sample(10 * _GAMES, TEST_SEED)
+        games = hands[hands.target("belief_buckets").mask.sum(1) >= 3][:_GAMES]
     if world is not None and not isinstance(games, Episodes):
         games = (
             world.sample(_GAMES, TEST_SEED) if games is None else inputs.as_episodes(loaded, games)

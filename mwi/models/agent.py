@@ -25,6 +25,8 @@ class Agent(Policy, HookedRootModule):
         super().__init__(reservoir, spaces)
         self.cfg = SimpleNamespace(d_observation=spaces.n_observations)
         self.hook_units = dict.fromkeys(SITES, tuple(reservoir.species))
+        pairs = zip(reservoir.species, reservoir.species_names, strict=True)
+        self.unit_names = {key: name for key, name in pairs if key != name}
         self.hook_units["output"] = spaces.output_names
         HookedRootModule.setup(self)
         self.reservoir.name = reservoir.name  # setup() names every module after its place

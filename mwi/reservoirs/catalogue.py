@@ -47,7 +47,7 @@ def reservoir(
         ignore_events: Leave out an SBML file's events, which are otherwise refused.
 
     Returns:
-        The module, which also has `species`, `initial` and `scales`.
+        The module, which also has `species`, `species_names`, `reactions`, `initial` and `scales`.
 
     Examples:
         >>> grn = mwi.reservoir("lorenz")
@@ -67,6 +67,12 @@ def reservoir(
     else:
         found = (isinstance(source, str) and networks.built_in(source)) or _file(
             source, ignore_events
+        )
+    if not (finite := found(found.initial).isfinite()).all():
+        first = found.species[int(finite.byte().argmin())]
+        raise ValueError(
+            f"in {found.name}, the rate of {first} is NaN or infinite at the initial state; look "
+            "for a division by zero, or start from another state"
         )
     if mean is not None:
         given = [np.asarray(values, dtype=float) for values in (mean, deviation)]
@@ -108,7 +114,12 @@ def restore(plain: dict[str, Any], function: Callable[..., Tensor] | None = None
         return Network(name, len(species), plain["hidden"], trained=plain["trained"])
     scales = Scales(**plain["scales"])
     if "program" in plain:
-        return Equations(name, species, initial, Program.from_plain(plain["program"]), scales)
+        system = Equations(name, species, initial, Program.from_plain(plain["program"]), scales)
+        if "gated" not in plain and name in networks.GENE_NETWORKS:  # it was stored without names
+            built_in = networks.built_in(name)
+            plain = built_in.plain() if built_in and built_in.program == system.program else plain
+        networks.annotate(system, plain)
+        return system
     if function is None:
         raise LookupError(f"its reservoir is the Python function {name}; pass it as function=")
     found = Function(name, species, initial, function, scales)

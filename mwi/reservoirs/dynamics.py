@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from mwi.reservoirs.calibration import calibrate
 from mwi.reservoirs.equations.compiled import Compiled
 from mwi.reservoirs.equations.program import Program
 from mwi.reservoirs.scales import Scales
+from mwi.undo import undoing
 
 State = Float[Tensor, "*batch species"]
 
@@ -33,6 +36,7 @@ class Reservoir(nn.Module):
         if not 0 < len(species) <= MAX_SPECIES:
             raise ValueError(f"{len(species):,} species; a reservoir has 1 to {MAX_SPECIES:,}")
         self.name, self.species, self._scales = name, list(species), scales
+        self.species_names, self.reactions = list(species), dict[str, str]()
         self.initial = torch.tensor(np.asarray(initial, dtype=float))
         if self.initial.shape != (len(species),) or not self.initial.isfinite().all():
             raise ValueError(f"the initial state must be {len(species)} finite numbers")
@@ -87,35 +91,64 @@ class Equations(Reservoir):
         if len(program.outputs) != len(species):
             raise ValueError(f"there are {len(program.outputs)} rates for {len(species)} species")
         self.program, self._compiled = program, Compiled(program)
+        self._gated: Program | None = None
+        self._stopped: frozenset[str] = frozenset()
+
+    def annotate(self, names: Sequence[str], reactions: Mapping[str, str], gated: Program) -> None:
+        """`gated` has the same rates, of a state with a 1 appended for each reaction that runs."""
+        if (len(names), len(gated.outputs) - len(reactions)) != (len(self.species),) * 2:
+            raise ValueError("the names or the reactions do not fit the species")
+        self.species_names, self.reactions, self._gated = [*names], {**reactions}, gated
+
+    def annotations(self) -> dict[str, Any]:
+        if self._gated is None:
+            return {}
+        gated = self._gated.plain()
+        return {"species_names": self.species_names, "reactions": self.reactions, "gated": gated}
+
+    @contextmanager
+    def without(self, reactions: Iterable[str]) -> Iterator[None]:
+        """Inside the block, these reactions' fluxes are zero."""
+        with undoing(partial(setattr, self, "_stopped", self._stopped)):
+            self._stopped |= {*reactions}
+            yield
 
     def plain(self) -> dict[str, Any]:
-        return {**super().plain(), "program": self.program.plain()}
+        return {**super().plain(), "program": self.program.plain(), **self.annotations()}
 
     def _rates(self, x: State, t: float | Tensor) -> State:
+        if self._stopped and self._gated:
+            gates = x.new_tensor([name not in self._stopped for name in self.reactions])
+            state = torch.cat([x, gates.expand(*x.shape[:-1], -1)], -1)
+            return _interpreted(self._gated, state, t)[..., : x.shape[-1]]
         if torch.is_inference_mode_enabled() and x.is_cpu and isinstance(t, float):
             # An agent at play: torch would spend its time between these tiny operations.
             batch = x.reshape(-1, x.shape[-1]).T.to(torch.promote_types(x.dtype, torch.float32))
             rates = self._compiled.forward(batch.contiguous().numpy(), t)
             return torch.from_numpy(rates).T.reshape(x.shape).to(x.dtype)
-        values: list[Tensor] = []
-        for kind, *operands in self.program.steps:
-            if kind == "state":
-                value = x[..., operands[0]]
-            elif kind in ("constant", "time"):
-                value = torch.as_tensor(operands[0] if operands else t, dtype=x.dtype).to(x)
-            elif kind == "where":
-                test, chosen, otherwise = (values[index] for index in operands)
-                value = torch.where(test != 0, chosen, otherwise)
-            else:
-                given = (_guarded(values[index]) for index in operands)
-                value = getattr(torch, kind)(*given).to(x.dtype)
-            values.append(value)
-        # The zeros give a constant rate its batch shape, and a gradient of 0 in place of none.
-        zeros = torch.where(x.new_zeros((), dtype=torch.bool), x[..., 0], 0)
-        return torch.stack([values[index] + zeros for index in self.program.outputs], -1)
+        return _interpreted(self.program, x, t)
 
     def _simulator(self) -> Callable[[np.ndarray, float], np.ndarray]:
         return self._compiled.forward
+
+
+def _interpreted(program: Program, x: State, t: float | Tensor) -> State:
+    values: list[Tensor] = []
+    for kind, *operands in program.steps:
+        if kind == "state":
+            value = x[..., operands[0]]
+        elif kind in ("constant", "time"):
+            value = torch.as_tensor(operands[0] if operands else t, dtype=x.dtype).to(x)
+        elif kind == "where":
+            test, chosen, otherwise = (values[index] for index in operands)
+            value = torch.where(test != 0, chosen, otherwise)
+        else:
+            given = (_guarded(values[index]) for index in operands)
+            value = getattr(torch, kind)(*given).to(x.dtype)
+        values.append(value)
+    # The zeros give a constant rate its batch shape, and a gradient of 0 in place of none.
+    zeros = torch.where(x.new_zeros((), dtype=torch.bool), x[..., 0], 0)
+    return torch.stack([values[index] + zeros for index in program.outputs], -1)
 
 
 class _FiniteGradient(torch.autograd.Function):

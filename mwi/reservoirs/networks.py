@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import re
 import tomllib
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from mwi.store import Format
 
 if TYPE_CHECKING:
     from mwi.reservoirs.dynamics import Equations, Reservoir
@@ -16,6 +19,9 @@ SYSTEMS: dict[str, dict[str, Any]] = tomllib.loads(
 GENE_NETWORKS = tuple(name for name, system in SYSTEMS.items() if "biomodels" in system)
 PAPER = (*SYSTEMS, "identity", "mlp")
 """The paper's 17."""
+
+ANNOTATIONS = Format("mwi-network-annotations", version=1, fields={"networks": dict})
+ANNOTATIONS_FILE = Path(__file__).with_name("annotations.json")
 
 _PAPER_WIDTH = 256
 _RANDOM_HIDDEN = [32]
@@ -66,4 +72,20 @@ def _system(name: str) -> Equations:
         signed=system.get("signed", False),
         pools=() if clamp_alone else system.get("pools", ()),
     )
-    return Equations(name, species, system["initial"], program, scales)
+    found = Equations(name, species, system["initial"], program, scales)
+    annotate(found, annotations().get(name, {}))
+    return found
+
+
+@cache
+def annotations() -> dict[str, dict[str, Any]]:
+    """Each gene network's names and reactions, as its BioModels entry has them."""
+    return ANNOTATIONS.read_json(ANNOTATIONS_FILE)["networks"]
+
+
+def annotate(system: Equations, stored: dict[str, Any]) -> None:
+    from mwi.reservoirs.equations.program import Program
+
+    if "gated" in stored:
+        gated = Program.from_plain(stored["gated"])
+        system.annotate(stored["species_names"], stored["reactions"], gated)

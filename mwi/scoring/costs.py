@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
+import platform
 import threading
 import time
 from collections.abc import Iterator
@@ -17,6 +19,8 @@ _SECONDS_BETWEEN_LOOKS = 0.01
 def measured(cost: dict[str, float]) -> Iterator[None]:
     """Put the block's CPU `seconds` in `cost`, and the `megabytes` by which the process grew."""
     gc.collect()
+    if platform.libc_ver()[0] == "glibc":  # it keeps freed memory, which would then come for free
+        ctypes.CDLL(None).malloc_trim(0)
     process, done = psutil.Process(), threading.Event()
     start = peak = process.memory_info().rss
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+import gymnasium
 import torch
 
 from mwi import inputs
@@ -45,7 +46,9 @@ def run_jobs(work: Mapping[Path, Runnable[T]], address: str | None) -> list[T]:
         has_gpu = ray.cluster_resources().get("GPU", 0) > 0
         placed = {path: job.placed(has_gpu) for path, job in work.items()}
         pending = [
-            task.options(num_gpus=n_gpus).remote(job, path, Path.cwd(), registry.registered)
+            task.options(num_gpus=n_gpus).remote(
+                job, path, Path.cwd(), registry.registered, _tasks(job)
+            )
             for path, (job, n_gpus) in placed.items()
         ]
         left = pending
@@ -62,7 +65,16 @@ def run_jobs(work: Mapping[Path, Runnable[T]], address: str | None) -> list[T]:
             ray.shutdown()
 
 
-def _run_alone(job: Runnable[T], folder: Path, cwd: Path, worlds: Mapping[str, Any]) -> T:
+def _tasks(job: Any) -> dict[str, Any]:
+    """A worker knows nothing of a task that the user has registered."""
+    name = getattr(job, "task", None)
+    return {name: gymnasium.registry[name]} if name in gymnasium.registry else {}
+
+
+def _run_alone(
+    job: Runnable[T], folder: Path, cwd: Path, worlds: Mapping[str, Any], tasks: Mapping[str, Any]
+) -> T:
+    gymnasium.registry.update(tasks)
     registry.registered.update(worlds)
     torch.set_num_threads(1)
     if cwd.is_dir():  # a job's model may be a relative path

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from mwi.store import Format
 
 SNAPSHOT_FILE = "resume.safetensors"
+_LOCK_FILE = ".lock"
 _SECONDS_BETWEEN_SNAPSHOTS = 5
 
 Settings = Mapping[str, Any]
@@ -27,6 +30,22 @@ class RunFolder:
     ) -> None:
         self.path, self.run, self._kind, self._compared = path, run, kind, compared
         self._due = 0.0
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Only one process trains into a folder. The system lets go if that process dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.path / _LOCK_FILE).acquire(timeout=0)
+        except Timeout:
+            raise ValueError(
+                f"another run is being trained in {self.path}; wait, or choose another folder"
+            ) from None
+        with held:
+            yield
+            # The run's result is there by now, and whoever comes next looks for that first.
+            with suppress(OSError):
+                (self.path / _LOCK_FILE).unlink()
 
     def require_same_run(self, found: Settings) -> None:
         theirs = self._compared(found)

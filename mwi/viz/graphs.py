@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from html import escape
 from typing import NamedTuple
 
 import numpy as np
@@ -76,7 +75,11 @@ def circuit(table: pd.DataFrame, *, title: str) -> go.Figure:
             "showlegend": False,
         }
         figure.add_scatter(
-            x=line.points[:, 0], y=line.points[:, 1], line=style, text=escape(line.tip), **look
+            x=line.points[:, 0],
+            y=line.points[:, 1],
+            line=style,
+            text=theme.as_text(line.tip),
+            **look,
         )
         named.add(line.into)
     keys = [(name, {"color": colour}) for into, (name, colour) in INTO.items() if into in named]
@@ -88,11 +91,11 @@ def circuit(table: pd.DataFrame, *, title: str) -> go.Figure:
         )
     for node, (x, y) in nodes.items():
         box = {"bgcolor": theme.WHITE, "bordercolor": theme.INK, "borderpad": 3, "showarrow": False}
-        figure.add_annotation(x=x, y=y, text=escape(node), font_size=12, **box)
+        figure.add_annotation(x=x, y=y, text=theme.as_text(node), font_size=12, **box)
     hidden = {"visible": False, "fixedrange": True}
     figure.update_xaxes(range=[0, WIDTH], **hidden).update_yaxes(range=[height, 0], **hidden)
     heading = {
-        "text": escape(title),
+        "text": theme.as_text(title),
         "font_size": 14,
         "x": 0.01,
         "y": 1,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from html import escape
 
 import numpy as np
 import pandas as pd
@@ -21,7 +20,7 @@ def boards(table: pd.DataFrame, *, by: str, title: str) -> go.Figure:
     size, groups = table["feature"].str[1].astype(int).max(), table.groupby(by, sort=False)
     n_columns = 3 if groups.ngroups in (5, 6, 9) else min(groups.ngroups, _COLUMNS)
     n_rows, letters = math.ceil(groups.ngroups / n_columns), [*"abcdefgh"[:size]]
-    titles = [escape(str(name), quote=False) for name, _ in groups]
+    titles = [theme.as_text(str(name)) for name, _ in groups]
     figure = make_subplots(
         n_rows,
         n_columns,
@@ -49,7 +48,7 @@ def boards(table: pd.DataFrame, *, by: str, title: str) -> go.Figure:
     )
     scale = {"colorscale": colours, "cmin": -top if len(colours) > 2 else 0, "cmax": top}
     bar = {
-        "title": escape(title),
+        "title": theme.as_text(title),
         "thickness": 12,
         "lenmode": "pixels",
         "len": _SIDE,

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from html import escape
-
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
@@ -28,7 +26,7 @@ def standings(table: pd.DataFrame, *, title: str) -> go.Figure:
     )
     for row, (_, rows) in enumerate(table.groupby("task", sort=False), 1):
         failed = rows["problem"].map(lambda problem: " (failed)" if problem else "")
-        names = (rows["method"].map(lambda name: escape(name, quote=False)) + failed).tolist()
+        names = (rows["method"].map(theme.as_text) + failed).tolist()
         for role, own in rows.assign(name=names).groupby("role", sort=False):
             spread = {"array": own["high"] - own["value"], "arrayminus": own["value"] - own["low"]}
             figure.add_bar(

@@ -16,3 +16,10 @@ LAYOUT: dict[str, Any] = {
     "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom", "title": None},
     "height": 360,
 }
+
+
+def as_text(name: Any) -> Any:
+    """plotly reads tags in a label, and a notebook reads TeX between dollars."""
+    if not isinstance(name, str):
+        return name
+    return name.replace("&", "&amp;").replace("<", "&lt;").replace("$", "&#36;")

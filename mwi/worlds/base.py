@@ -279,6 +279,14 @@ class World(ABC):
         """
         return np.ones(games.mask.shape)
 
+    def token_kinds(self, games: Episodes) -> Mapping[str, Int[np.ndarray, "game pos"]]:
+        """The kinds of next token in `games`, for `evaluate` to score apart. By default, none.
+
+        Each kind's array is -1 where another kind comes next. Elsewhere it numbers the row of a
+        frequency table, which is the baseline for that kind.
+        """
+        return {}
+
     def packed_probs(self, games: Episodes) -> PackedProbs | None:
         """The next-token distributions of `games` in a form that is quick to send to a GPU.
 

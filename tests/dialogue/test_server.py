@@ -1,6 +1,8 @@
 import json
 import logging
 import threading
+import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -24,10 +26,10 @@ class Handler(BaseHTTPRequestHandler):
             self.server.done.wait(5)
             return
         content = f"the key {KEY} is refused" if isinstance(entry, int) else entry
-        if isinstance(content, str):
+        if isinstance(content, str | list):
             content = json.dumps({"choices": [{"message": {"content": content}}]}).encode()
         self.send_response(entry if isinstance(entry, int) else 200)
-        self.send_header("Retry-After", "0")
+        self.send_header("Retry-After", getattr(self.server, "retry_after", "0"))
         self.end_headers()
         self.wfile.write(content)
 
@@ -38,7 +40,6 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def local(monkeypatch):
     monkeypatch.setenv(server.KEY_VARIABLE, f"{KEY}\n")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(server, "_FIRST_WAIT", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         http.seen, http.done, http.url = (
@@ -106,7 +107,7 @@ def test_malformed_replies_fall_back_with_a_note(local):
 
 
 def test_the_server_may_find_that_nothing_fits(local):
-    assert "fits no task" in talk(local, ['{"task": null}']).reply
+    assert talk(local, ['{"task": null}']).kind == "small talk"
 
 
 @pytest.mark.parametrize(
@@ -125,3 +126,31 @@ def test_a_failure_is_one_line_without_the_key(local, script, message, capsys, c
 
 def test_a_key_that_the_server_echoes_is_hidden(local):
     assert talk(local, [ROUTE, STATE, f"Your key is {KEY}"]).paraphrase == "Your key is [key]"
+
+
+def test_thoughts_and_content_lists_are_read_and_a_short_key_spoils_nothing(local, monkeypatch):
+    monkeypatch.setenv(server.KEY_VARIABLE, "e")
+    parts = [{"type": "thinking", "thinking": "{}"}, {"type": "text", "text": STATE}]
+    turn = talk(local, [f'<think>{{"task": null}}?</think>{ROUTE}', parts, "Hm.</think> Fine."])
+    assert (turn.intended, turn.state_from, turn.paraphrase) == ("left", "the server's", "Fine.")
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_retry_after_is_honoured_in_both_forms(local, monkeypatch, as_date):
+    waits = []
+    monkeypatch.setattr(server.time, "sleep", waits.append)
+    local.retry_after = formatdate(time.time() + 30, usegmt=True) if as_date else "30"
+    talk(local, [429, ROUTE, STATE, "Fine."])
+    assert 25 < max(waits) <= 30
+    local.retry_after = "3600"
+    with pytest.raises(ConnectionError, match="3,600 s"):
+        talk(local, [429])
+
+
+def test_a_loopback_address_never_goes_through_a_proxy(local, monkeypatch):
+    """The stand-in is the proxy too, which would be asked for a whole URL and not for a path."""
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", local.url.removesuffix("/v1/"))
+    talk(local, [ROUTE, STATE, "Fine."])
+    assert {path for path, _, _ in local.seen} == {"/v1/chat/completions"}

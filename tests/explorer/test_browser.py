@@ -91,7 +91,9 @@ def test_play_edit_steer_and_copy(page, folder):
     explorer.screenshot(path=folder / "othello.png")
 
     with lab.answered(explorer):
-        explorer.locator("[name=move]").fill("4")
+        explorer.locator("[name=move]").fill("5")
+    with lab.answered(explorer):
+        explorer.press("ArrowLeft")
     assert explorer.locator("[data-panel=true] :is(.black, .white)").count() == 8
 
 
@@ -102,16 +104,17 @@ def test_a_hand_is_scrubbed_by_its_tokens(page, folder):
     with lab.answered(explorer):
         explorer.locator(".tokens button").nth(3).click()
     assert explorer.locator("[name=move]").input_value() == "4"
-    explorer.locator(".js-plotly-plot >> nth=1").wait_for(state="detached")
+    explorer.locator(".js-plotly-plot >> nth=0").wait_for(state="detached")
+    explorer.get_by_text("not trained to predict").wait_for()
 
 
 def test_a_gene_is_knocked_out(page, folder):
     explorer = widget(page, 2)
     with lab.answered(explorer):
-        explorer.locator("[name=knock_out]").select_option("y3")
+        explorer.locator("[name=knock_out]").select_option("Bmal1 mRNA")
     explorer.locator(".legend >> text=knocked out >> nth=2").wait_for()
     explorer.screenshot(path=folder / "agent.png")
-    assert "They differ in" in explorer.locator("p").text_content()
+    assert "They differ in" in explorer.locator("p").nth(1).text_content()
 
 
 def test_a_users_token_names_stay_text(page):
@@ -131,3 +134,41 @@ def test_the_prediction_follows_an_edge_that_is_switched_off(page, folder):
         explorer.locator("[data-node=m6]").click()
     assert "m6" in explorer.locator("[data-panel=written] figcaption").text_content()
     explorer.screenshot(path=folder / "circuit.png")
+
+
+def test_in_a_narrow_window_the_charts_fit_and_stand_near_their_sliders(page, folder):
+    with lab.answered(widget(page, 1)):
+        widget(page, 1).locator("[name=game]").fill("1")
+    page.set_viewport_size({"width": 720, "height": 5000})
+    fits = """() => [...document.querySelectorAll('.mwi-explorer .main-svg')].every(
+        (chart) => chart.getBoundingClientRect().right <= 720)"""
+    page.wait_for_function(fits)
+    for index in range(3):
+        explorer = widget(page, index)
+        explorer.locator(".js-plotly-plot").first.wait_for()
+        explorer.screenshot(path=folder / f"narrow-{index}.png")
+        slider = explorer.locator("[name=move], [name=step]").bounding_box()
+        charts = explorer.locator(".charts").bounding_box()
+        assert charts["y"] + charts["height"] - slider["y"] < 800
+    assert page.locator(".jp-OutputArea .js-plotly-plot:visible").count() == (
+        page.locator(".mwi-explorer .js-plotly-plot").count()
+    )
+
+
+def test_a_restart_is_shown_and_a_reopened_notebook_has_stills(page, folder):
+    page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    widget(page, 0).get_by_text("has stopped").wait_for()
+    page.reload()
+    page.locator(".jp-OutputArea .js-plotly-plot >> nth=2").wait_for()
+    page.get_by_text("Error displaying widget").first.wait_for(state="attached")
+    assert page.locator(":text('Error displaying widget'):visible").count() == 0
+    page.screenshot(path=folder / "reopened.png")
+
+    page.evaluate("""() => {
+        jupyterapp.shell.currentWidget.content.activeCellIndex = 0;
+        jupyterapp.commands.execute('notebook:run-cell');
+    }""")
+    with lab.answered(widget(page, 0)):
+        widget(page, 0).locator("[name=move]").fill("6")
+    widget(page, 0).locator(".js-plotly-plot").wait_for()

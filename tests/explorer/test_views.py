@@ -83,9 +83,7 @@ def test_attention_and_bayes_are_the_librarys(mixed):
     shade = np.array(scene["attention"]["shade"])[games.tokens[0, :12] - 1]
     np.testing.assert_allclose(shade, pattern, atol=1e-5)
     bayes = scene["panels"][-1]["data"][0]["y"]
-    np.testing.assert_allclose(
-        bayes, games.labels("posterior")[0, :12, games.variant[0]], atol=1e-5
-    )
+    np.testing.assert_allclose(bayes, games.labels("posterior")[0, :12, 1], atol=1e-5)
 
 
 def test_iagos_tokens_land_on_their_squares():
@@ -117,7 +115,7 @@ def test_a_model_in_othello_gpts_tokens_gets_a_probe_fitted():
         np.array(world.vocab)[games.labels("legal")[0, 20] == 1]
     )
     assert click(explorer, "true", legal[0])["true"]["last"] == legal[0]
-    assert "mwi.train_probe(model" in explorer.code
+    assert "mwi.train_probe(explored_model" in explorer.code
 
 
 def test_a_hand_shows_true_and_decoded_beliefs():
@@ -209,3 +207,65 @@ def test_an_edge_is_switched_off_and_a_node_looked_at(mixed):
     np.testing.assert_allclose(names["probs"].detach(), wanted, atol=1e-5)
     assert shown(again)["predicted"]["probs"] == after
     assert click(explorer, "edges", 0)["predicted"]["probs"] == before
+
+
+def test_the_code_keeps_the_rules_and_the_users_own_variables():
+    games = mwi.world("nomidflip-6x6").sample(5, seed=0)
+    explorer = mwi.explore("classic+nomidflip-6x6", games, game=2, move=9)
+    mine = dict.fromkeys(["games", "model", "probe"], "mine")
+    names, again = executed(explorer.code, **mine)
+    assert shown(again)["panels"] == shown(explorer)["panels"]
+    assert {name: names[name] for name in mine} == mine
+
+
+def test_the_code_does_not_load_a_model_that_has_since_been_changed(games):
+    model = mwi.load("classic-6x6")
+    explorer = mwi.explore(model, games)
+    assert "mwi.load(" in explorer.code
+    model.blocks[3].attn.W_V.data.zero_()
+    assert "mwi.load(" not in explorer.code
+
+
+def test_edits_are_undone_and_cleared_and_a_head_is_reset(model):
+    explorer = mwi.explore(model, "C2B2B3", scale=0.0)
+    plain = shown(mwi.explore(model, "c2 b2 b3"))["predicted"]
+    one = click(explorer, "probed", 0)["predicted"]
+    click(explorer, "probed", 1)
+    assert click(explorer, "buttons", 0)["predicted"] == one
+    assert click(explorer, "buttons", 1)["probed"]["edited"] == []
+    assert click(explorer, "buttons", 2)["predicted"] == plain
+    assert click(explorer, "buttons", 0)["probed"]["edited"] == [0]
+
+
+def test_the_disputed_share_needs_a_move_of_each_and_the_belief_keeps_its_subject(mixed):
+    world = mwi.world("classic+nomidflip-6x6")
+    games, seen = world.sample(12, seed=0), set()
+    explorer = mwi.explore(mixed, games, layer=0)
+    for game, move in np.ndindex(12, 4):
+        prefix = world.from_tokens(games.tokens[game, : 6 + 2 * move])
+        both = 0 < prefix.labels("posterior")[0, -1, 0] < 1
+        own = [both and world.only_in(name, prefix).any() for name in world.variants]
+        panels = shown(explorer.set(game=game, move=6 + 2 * move))["panels"]
+        assert ("only one variant" in str(panels)) == all(own)
+        assert panels[-1]["title"].endswith("nomidflip")
+        assert panels[-1]["data"][1]["name"] == "probe at layer 6"
+        seen.add(sum(own))
+    assert seen == {0, 1, 2}
+
+
+def test_a_hand_is_told_in_plain_words_and_no_belief_is_about_a_rival_who_folded():
+    assert "how strong is seat" in shown(mwi.explore("holdem"))["panels"][-1]["title"]
+    hand = "N2 S100 AT1 As Ks P2 R100 ME R100 P2 FOLD"
+    explorer = mwi.explore("holdem", mwi.world("holdem").from_tokens(hand), move=7)
+    assert "Seat 2 raises to 300." in shown(explorer)["panels"][0]["html"]
+    assert "has folded" in str(shown(explorer.set(move=11))["panels"][-1])
+    assert "not trained to predict" in str(shown(explorer.set(move=4))["panels"])
+
+
+def test_an_agents_view_names_its_genes_and_plays_the_knock_out():
+    agent = mwi.load_agent("weimann2004", "CartPole-v1")
+    scene = shown(mwi.explore(agent, agent.play(1, steps=5), knock_out="Bmal1 mRNA"))
+    with mwi.knock_out(agent, "y4"):
+        up = (agent.play(5).returns == 500).sum()
+    assert "Bmal1 mRNA" in scene["rates"]["data"][0]["x"]
+    assert f"stays up in {up} of them, and in 5 without" in str(scene["panels"])

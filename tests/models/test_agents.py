@@ -147,3 +147,20 @@ def test_version_1_of_the_agents_formats_still_opens(tmp_path):
     card = mwi.train_agent("markevich2004", "Pendulum-v1", tmp_path, steps=16384)
     assert card["curve"][0] == agent.card["curve"][0]
     assert len(card["curve"]) == 2
+
+
+def test_sampled_actions_follow_the_policy_and_training_mode_changes_nothing():
+    agent, seen = mwi.load_agent("weimann2004", "CartPole-v1"), np.zeros((4000, 4), np.float32)
+    chance = agent(torch.zeros(4)).softmax(0)[1].item()
+    assert agent.act(seen, sample=True).mean() == pytest.approx(chance, abs=0.03)
+    assert (agent.act(seen, sample=True, seed=3) == agent.act(seen, sample=True, seed=3)).all()
+    assert len({agent.act(seen[0], sample=True) for _ in range(200)}) == 2
+    wanted, buffers = agent.play(2, steps=30).outputs, [b.clone() for b in agent.buffers()]
+    np.testing.assert_array_equal(agent.train().play(2, steps=30).outputs, wanted)
+    assert all(map(torch.equal, buffers, agent.buffers()))
+    assert all(module.training for module in agent.encoder)
+
+    swinging = mwi.load_agent("weimann2004", "Pendulum-v1")
+    played = swinging.play(4, sample=True)
+    noise = played.outputs - swinging(played.tensor()).detach().numpy()
+    assert noise.std() == pytest.approx(swinging.log_std.exp().item(), rel=0.1)

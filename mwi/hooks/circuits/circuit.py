@@ -26,7 +26,7 @@ from mwi.store import Format
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_FORMAT = Format("mwi-circuit", version=1, fields={"cfg": dict, "edges": dict})
+_FORMAT = Format("mwi-circuit", version=1, fields={"cfg": dict, "edges": dict}, sealed=False)
 _MAX_BYTES = 2**28
 DRAWN = 40
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -44,6 +44,7 @@ class Effects(Result):
     site: str
     before_by_game: Float[Tensor, " #game"]
     source: float
+    _names: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def before(self) -> float:
@@ -66,6 +67,8 @@ class Effects(Result):
         paired = stats.plain_means(changes.numpy(), self.axes)[["value", "low", "high"]]
         table[["change", "change_low", "change_high"]] = paired.to_numpy()
         table["share"] = table["change"] / ((self.source - self.before) or np.nan)
+        if self._names and "unit" in table:
+            table["name"] = [self._names.get(key, key) for key in table["unit"]]
         if "layer.head" in table:
             pairs = table["layer.head"].str.split(".", expand=True).astype(int)
             table = pd.concat([pairs.set_axis(["layer", "head"], axis=1), table], axis=1)
@@ -106,6 +109,8 @@ class Effects(Result):
 
     def _figure(self) -> Panel:
         table, (rows, *columns) = self.df.assign(site=self.site), self.axes
+        if "name" in table:
+            table["unit"] = table["name"] + " (" + table["unit"] + ")"
         if len(columns) == 2:
             rows = f"layer.{columns[1]}"
             table[rows] = table["layer"].astype(str) + "." + table[columns[1]].astype(str)

@@ -194,7 +194,9 @@ def sweep(run: Run, sources: Sources) -> Effects:
 def effects(grid: Grid, values: Tensor, before: Values, source: float) -> Effects:
     count_aloud(values)
     shape = [len(axis) for axis in grid.axes.values()]
-    return Effects(values.unflatten(1, shape), grid.axes, grid.site, before, source)
+    return Effects(
+        values.unflatten(1, shape), grid.axes, grid.site, before, source, sites.unit_names(model)
+    )
 
 
 def source_of(

@@ -172,3 +172,8 @@ def _unknown(site: str, names: set[str]) -> str:
     layered = [name.removesuffix(".0") for name in names if name.endswith(".0")]
     nearest = get_close_matches(site, [*kinds, *layered, *names], cutoff=0)
     return f"unknown site {site!r}; the nearest are {', '.join(nearest)}"
+
+
+def unit_names(model: Hookable) -> dict[str, str]:
+    """What people call those units, where that is not their id, as with genes."""
+    return getattr(model, "unit_names", {})

@@ -34,7 +34,7 @@ def train_sae(
     units: int = 1024,
     k: int = 32,
     samples: int = 500_000,
-    rate: float = 0.002,
+    rate: float = 0.005,
     seed: int = 0,
 ) -> Any:
     """Train a sparse autoencoder (SAE) on a model's activations, with SAELens.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 from jaxtyping import Float, Int
-from numba import njit
 
+from mwi.jit import njit
 from mwi.reservoirs.equations.program import OPERATIONS, Program
 
 Batch = Float[np.ndarray, "species batch"]
@@ -15,7 +15,7 @@ _KINDS = ("constant", "state", "time", *OPERATIONS)
 (CONSTANT, STATE, TIME, EXP, LOG, SQRT, SIN, COS, TAN, TANH, ASIN, ACOS, ATAN, FLOOR) = range(14)
 (ADD, SUBTRACT, MULTIPLY, DIVIDE, POW, LESS, LESS_EQUAL, NOT_EQUAL, WHERE) = range(14, len(_KINDS))
 
-_kernel = njit(cache=True, nogil=True, error_model="numpy")
+_kernel = njit(nogil=True, error_model="numpy")
 
 
 class Compiled:

@@ -72,8 +72,22 @@ class Translator:
 
     def __init__(self, build: Builder, functions: Mapping[str, tuple[Sequence[str], Tree]]) -> None:
         self.build, self._functions, self._nodes = build, functions, 0
+        self.without_formula: set[str] = set()
+        """The functions that were called and only say NaN, as COPASI writes `rateOf`."""
 
     def __call__(self, tree: Tree, lookup: Callable[[str], int], time: int) -> int:
+        # libsbml holds a long sum as a deep tree, so its first terms are reached without recursion.
+        spine = []
+        while _KINDS.get(tree.getType()) in ("plus", "minus", "times") and tree.getNumChildren():
+            spine.append(tree)
+            tree = tree.getChild(0)
+        value = self._node(tree, lookup, time, [])
+        for node in reversed(spine):
+            value = self._node(node, lookup, time, [value])
+        return value
+
+    def _node(self, tree: Tree, lookup: Callable[[str], int], time: int, values: list[int]) -> int:
+        """`values` are those of its first children, if they are known."""
         self._nodes += 1
         if self._nodes > _MAX_NODES:
             raise ValueError(f"the equations expand to more than {_MAX_NODES:,} terms")
@@ -84,13 +98,16 @@ class Translator:
             return self.build.constant(_CONSTANTS[kind])
         if kind in ("name", "name_time"):
             return lookup(tree.getName()) if kind == "name" else time
-        values = [self(tree.getChild(i), lookup, time) for i in range(tree.getNumChildren())]
+        rest = range(len(values), tree.getNumChildren())
+        values += [self(tree.getChild(i), lookup, time) for i in rest]
         if not tree.hasCorrectNumberArguments():
             raise ValueError(f"{kind} cannot take {len(values)} arguments")
         if kind == "function":
             if tree.getName() not in self._functions:
                 raise ValueError(f"the function {tree.getName()!r} is not defined")
             names, body = self._functions[tree.getName()]
+            if body.isNaN():
+                self.without_formula.add(tree.getName())
             if len(names) != len(values):
                 raise ValueError(
                     f"{tree.getName()} takes {len(names)} arguments, not {len(values)}"

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
-import gzip
 import re
-import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +11,7 @@ from xml.parsers import expat
 import libsbml
 from sbmlode import OdeSystem
 
+from mwi import reading
 from mwi.reservoirs.dynamics import MAX_SPECIES, Equations
 from mwi.reservoirs.equations.mathml import Translator, Tree
 from mwi.reservoirs.equations.program import Builder
@@ -34,7 +32,8 @@ def read(path: Path, *, ignore_events: bool = False) -> Equations:
         _refuse(("reaction without a kinetic law", reaction.getId()) for reaction in lawless)
         system = OdeSystem.from_sbml(document)
         _refuse(system.unsupported)
-        return _equations(re.sub(r"(\.xml|\.sbml)?(\.gz)?$", "", path.name, count=1), system)
+        name = re.sub(r"(\.xml|\.sbml)?(\.gz)?$", "", path.name, count=1)
+        return _equations(name, system, model)
     except RecursionError:
         raise ValueError(f"{path}: a formula nests too deeply, or calls itself") from None
     except ValueError as error:
@@ -45,28 +44,14 @@ def _refuse(found: Iterable[tuple[str, str]]) -> None:
     named = [f"{construct} ({element})" for construct, element in found]
     if named:
         more = f" and {len(named) - 5} more" if len(named) > 5 else ""
-        way_out = "; ignore_events leaves events out" if named[0].startswith("event") else ""
+        way_out = "; ignore_events= leaves events out" if named[0].startswith("event") else ""
         raise ValueError(f"not supported: {', '.join(named[:5])}{more}{way_out}")
 
 
 def _text(path: Path) -> str:
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    try:
-        with gzip.open(path) if zipped else path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"the archive is damaged: {error}") from error
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"an SBML file may have at most {MAX_BYTES // 10**6} MB")
-    if data.startswith(b"PK"):
+    if (data := reading.contents(path, MAX_BYTES)).startswith(b"PK"):
         raise ValueError("this is a zip or COMBINE archive; unpack it and name the model's file")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("latin-1")  # ids are ASCII: only names and notes can differ
+    return reading.text(data)
 
 
 def _document(text: str) -> Any:
@@ -108,7 +93,7 @@ def _check_xml(text: str) -> None:
         raise ValueError(f"this is not well-formed XML: {error}") from error
 
 
-def _equations(name: str, system: Any) -> Equations:
+def _equations(name: str, system: Any, model: Any) -> Equations:
     build = Builder()
     functions = {f.symbol.sid: (f.arguments, f.body) for f in system.functions}
     translate = Translator(build, functions)
@@ -142,12 +127,35 @@ def _equations(name: str, system: Any) -> Equations:
     initial: list[Any] = [build.number(known.get(sid, zero)) for sid in species]
 
     known |= {sid: build.leaf("state", index) for index, sid in enumerate(species)}
-    assign(known, ((a.variable, a.math) for a in system.assignments), time)
-    sizes = (q.symbol.sid for q in system.compartments)
+    reactions = [reaction.getId() for reaction in model.reactions]
+
+    def rates(gates: Mapping[str, int]) -> list[int]:
+        for rule in system.assignments:
+            value = evaluate(known, rule.variable, rule.math, time)
+            gate = gates.get(rule.variable)
+            known[rule.variable] = value if gate is None else build("where", gate, value, zero)
+        found = {ode.variable: evaluate(known, ode.variable, ode.rhs, time) for ode in system.odes}
+        return [found.get(sid, zero) for sid in species]
+
+    program, sizes = build.program(rates({})), (q.symbol.sid for q in system.compartments)
     _refuse(
         ("compartment that changes its size", sid)
         for sid in sizes
         if sid in ruled or (sid in known and build.number(known[sid]) is None)
     )
-    rates = {ode.variable: evaluate(known, ode.variable, ode.rhs, time) for ode in system.odes}
-    return Equations(name, species, initial, build.program([rates.get(s, zero) for s in species]))
+    gates = {sid: build.leaf("state", len(species) + index) for index, sid in enumerate(reactions)}
+    found = Equations(name, species, initial, program)
+    found.annotate(
+        [_name(model, sid) for sid in species],
+        {sid: _name(model, sid) for sid in reactions},
+        build.program([*rates(gates), *[zero] * len(gates)]),
+    )
+    if translate.without_formula and not found(found.initial).isfinite().all():
+        _refuse(("function without a formula", each) for each in sorted(translate.without_formula))
+    return found
+
+
+def _name(model: Any, sid: str) -> str:
+    element = model.getSpecies(sid) or model.getReaction(sid) or model.getElementBySId(sid)
+    name = " ".join(element.getName().split())
+    return name.replace("_", " ") if name and name != sid else sid

@@ -6,8 +6,8 @@ from math import cos, pi, sin
 
 import numpy as np
 from jaxtyping import Bool, Float, Float32, Int
-from numba import njit
 
+from mwi.jit import njit
 from mwi.reservoirs.tasks.envs import Envs, Observations, Spaces, Transition, make
 from mwi.reservoirs.tasks.suite import CLASSIC
 
@@ -23,7 +23,7 @@ _STARTS = np.array(  # the lowest and highest first states, in the order of CLAS
     ]
 )
 
-_kernel = njit(cache=True, nogil=True)
+_kernel = njit(nogil=True)
 
 
 class Classic(Envs):

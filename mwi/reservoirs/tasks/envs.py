@@ -97,9 +97,9 @@ class Transition(NamedTuple):
 
 
 def make(task: str) -> gym.Env:
-    extra = _extra(task)
     if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ):
         os.environ.setdefault("MUJOCO_GL", "disable")
+    extra = _extra(task)
     try:
         # These register their tasks on import, and some print a notice as they do.
         with contextlib.redirect_stderr(io.StringIO()):
@@ -127,7 +127,14 @@ def _extra(task: str) -> str | None:
     if task in gym.registry and "gymnasium.envs.mujoco" in str(gym.registry[task].entry_point):
         return "mujoco"
     starts = {"ALE/": "atari", "dm_control/": "dm", "PointMaze": "robotics", "Fetch": "robotics"}
-    return next((extra for start, extra in starts.items() if task.startswith(start)), None)
+    if named := next((extra for start, extra in starts.items() if task.startswith(start)), None):
+        return named
+    for extra in ("atari", "robotics", "dm"):  # one that is installed registers its tasks on import
+        if task not in gym.registry and ":" not in task:
+            with contextlib.suppress(ImportError), contextlib.redirect_stderr(io.StringIO()):
+                importlib.import_module(_MODULES[extra][-1])
+    is_atari = task in gym.registry and str(gym.registry[task].entry_point).startswith("ale_py")
+    return "atari" if is_atari else None
 
 
 def flatten(space: gym.Space, observation: Any) -> Any:

@@ -27,7 +27,7 @@ MEANINGS = {
     "explained_variance": "the share of the activations' variance that the dictionary rebuilds",
     "loss_recovered": "1 if the rebuilt stream predicts as well as the true one, and 0 for zeros",
 }
-SAE: dict[str, Any] = {"units": 1024, "k": 32, "samples": 4_000_000}
+SAE: dict[str, Any] = {"units": 1024, "k": 48, "samples": 2_500_000}
 _GAMES_TO_SPLICE = 200
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mwi import stats
+from mwi.reservoirs import networks
 from mwi.results import Panel
 from mwi.studies.agents.records import HOLDS, Record
 
@@ -23,15 +24,24 @@ def panels(records: Sequence[Record]) -> Iterator[Panel]:
     for (task, name), runs in groups.items():
         place, species = {"task": task, "reservoir": name}, runs[0].species
         lost = np.array([run.arrays["lost"] for run in runs])
-        losses.append(stats.means(lost, {"hold": HOLDS, "species": species}).assign(**place))
+        names = runs[0].names or networks.annotations().get(name, {}).get("species_names", [])
+        names = names if len(names) == len(species) else species
+        table = stats.means(lost, {"hold": HOLDS, "species": species})
+        losses.append(table.assign(**place, name=names * len(HOLDS)))
         encoder, decoder = (n / n.sum() for n in np.mean([run.arrays["norms"] for run in runs], 0))
-        shares = {"species": species, "value": decoder, "low": np.nan, "high": np.nan}
+        shares = {
+            "species": species,
+            "name": names,
+            "value": decoder,
+            "low": np.nan,
+            "high": np.nan,
+        }
         alone = (decoder > np.median(decoder)) & (encoder < np.median(encoder))
         gini = np.abs(decoder[:, None] - decoder).sum() / (2 * len(decoder))
         extras = {"encoder": encoder, "action_only": alone, "gini": gini}
         weights.append(pd.DataFrame(place | shares | extras))
 
-    columns = ["task", "reservoir", "species", "hold", "value", "low", "high"]
+    columns = ["task", "reservoir", "species", "name", "hold", "value", "low", "high"]
     yield Panel(
         "knock-outs",
         "The return lost, on the same episodes, when a species is held at 0, or its input or its "

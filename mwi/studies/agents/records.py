@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,8 @@ class Record:
     """`curve` as on the card, and `outputs` `[trained or not, state, output]`. Of a system also
     `norms` `[encoder or decoder, species]`, and `lost` `[hold, species]` in return. A newer run has
     `sampled`, its sampling policy's mean return, and its `discount_and_rate`."""
+    names: list[str] = field(default_factory=list)
+    """Of the species. An older run has none."""
 
     @classmethod
     def of(cls, policy: Policy) -> Record:
@@ -71,6 +73,7 @@ class Record:
             width=len(system.species),
             discrete=policy.spaces.discrete,
             arrays=arrays,
+            names=system.species_names * genes,
         )
 
 

@@ -123,7 +123,7 @@ def _judged(differences: pd.DataFrame) -> pd.DataFrame:
 
 
 def biology(runs: pd.DataFrame, pairs: Sequence[tuple[str, str, str]], score: str) -> pd.DataFrame:
-    """The networks are resampled, and so are each reservoir's seeds, a shared control's only once."""
+    """Networks are resampled, and so are each reservoir's seeds, a shared control's only once."""
     rng, rows = np.random.default_rng(0), []
     for task, own in runs.groupby("task", sort=False):
         means = {

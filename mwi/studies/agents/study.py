@@ -12,7 +12,7 @@ from mwi.models import agent_file
 from mwi.models.catalogue import shipped_agents
 from mwi.reservoirs.tasks.suite import TASKS
 from mwi.results import Panel
-from mwi.studies.agents import agreement, genes, properties, returns, runs
+from mwi.studies.agents import agreement, genes, properties, returns, runs, tuned
 
 
 def panels(**grid: Any) -> tuple[list[Panel], dict[str, Any]]:
@@ -21,6 +21,7 @@ def panels(**grid: Any) -> tuple[list[Panel], dict[str, Any]]:
     table = returns.table(records)
     found = [
         *returns.panels(records, table),
+        *([] if any(grid.values()) else tuned.panels()),
         *agreement.panels(records),
         *properties.panels(table),
         *genes.panels(records),
@@ -42,7 +43,22 @@ def _shipped() -> Panel:
             row = stats.means(np.array(card["returns"]), {"task": [task]})
             run = {key: card[key] for key in ("reservoir", "seed", "steps")}
             run["training"] = returns.final_reward(np.array(card["curve"], dtype=float))
+            run["sampled"] = np.mean(card.get("sampled_returns", np.nan))
             rows.append(row.assign(**run, random=np.mean(card["random_returns"])))
-    columns = ["task", "reservoir", "seed", "steps", "value", "low", "high", "training", "random"]
-    about = "The shipped agents' mean return on held-out episodes, beside a random policy's."
+    columns = [
+        "task",
+        "reservoir",
+        "seed",
+        "steps",
+        "value",
+        "low",
+        "high",
+        "sampled",
+        "training",
+        "random",
+    ]
+    about = (
+        "The shipped agents' mean return on held-out episodes, taking the likeliest action, beside "
+        "that of sampling an action and that of a random policy."
+    )
     return Panel("agents", about, pd.concat(rows, ignore_index=True)[columns])

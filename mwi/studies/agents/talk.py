@@ -9,8 +9,9 @@ import pandas as pd
 import torch
 
 from mwi import stats
-from mwi.dialogue import routing, states
+from mwi.dialogue import routing, situations, states
 from mwi.dialogue.cards import CARDS
+from mwi.dialogue.scenes import ASPECTS, SCENES
 from mwi.dialogue.turns import Speaker, agents_of
 from mwi.models.catalogue import DATA
 from mwi.reservoirs.policy import Policy
@@ -37,6 +38,15 @@ def panels(speaker: Speaker) -> list[Panel]:
             "The share of model-labelled messages, none used in tuning, that reach the right task "
             "among all 16; and of those that name a move, the share that reach task and move.",
             _routing(),
+        ),
+        bars(
+            "situations",
+            "The share of model-labelled descriptions, none used in tuning, whose state has every "
+            "labelled aspect: with the task named, with it routed too, and for a random state.",
+            situations_met("test"),
+            x="task",
+            by="arm",
+            y="states that fit",
         ),
         Panel(
             "intended",
@@ -78,6 +88,23 @@ def _routing() -> pd.DataFrame:
         ]
         tables[route.embed.name] = pd.concat(rows)
     return stats.stack(tables, "router")
+
+
+def situations_met(split: str) -> pd.DataFrame:
+    table = pd.read_csv(DATA / "talk" / "situations.csv", keep_default_na=False)
+    table, route, met = table[table["split"] == split], routing.router("embedding"), []
+    for seed, row in enumerate(table.to_dict("records")):
+        scene, wanted = SCENES[row["task"]], situations.read(row["message"], row["task"])
+        designed, random = (
+            all(scene.holds(scene.design(each, seed)[0])[row[a]] for a in ASPECTS if row[a])
+            for each in (wanted, {})
+        )
+        met.append(
+            [designed, designed and route(row["message"], CARDS).task == row["task"], random]
+        )
+    groups = {"all": np.ones(len(table), bool)} | {task: table["task"] == task for task in SCENES}
+    arms = {"arm": ["task named", "task routed", "random state"]}
+    return stats.stack({k: stats.means(np.array(met)[v], arms) for k, v in groups.items()}, "task")
 
 
 def _agreement(agent: Policy) -> np.ndarray:

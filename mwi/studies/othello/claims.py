@@ -33,7 +33,7 @@ class Claim:
 
 _NMF, _DF, _IAGO = "classic+nomidflip", "classic+delflank", "classic+iago"
 _ALPHA, _SQUARES = "metric == 'alpha' and games != 'untrained model'", "metric == 'per square'"
-_CROSS = "arm == 'cross probe'"
+_CROSS, _UNKNOWN = "arm == 'cross probe'", "not known to us"
 
 CLAIMS = [
     *(
@@ -127,7 +127,7 @@ CLAIMS = [
     ),
     Claim(
         "Belief collapses at the settling move",
-        "not known to us",
+        _UNKNOWN,
         "ambiguity",
         _NMF,
         "collapse gap",
@@ -138,7 +138,7 @@ CLAIMS = [
     ),
     Claim(
         "A conflict feature marks where boards differ",
-        "not known to us",
+        _UNKNOWN,
         "conflict",
         _NMF,
         "best",
@@ -182,12 +182,35 @@ CLAIMS = [
     ),
 ]
 
+_CONTROLS = {
+    ("quality", "overall"): ("overall", "metric == 'alpha' and games == 'untrained model'"),
+    ("boards", "best"): ("best", "metric == 'majority class'"),
+    ("geometry", "similarity"): ("similarity", "arm == 'random rows, aligned'"),
+    ("cross-probes", "removed"): ("removed", "arm == 'random direction'"),
+    ("iago", "early layers"): ("best", "arm == 'random rotation'"),
+    ("ambiguity", "identity, best"): ("identity, best", "arm == 'untrained model'"),
+    ("conflict", "best"): ("best", "arm == 'untrained model'"),
+    ("routing", "span"): ("span", "arm == 'random direction'"),
+    ("commitment", "committed"): ("committed", "arm == 'exact posterior'"),
+    ("commitment", "best"): ("best", "arm == 'random direction'"),
+}
+"""For a claim's study and table, its control's table and rows, of which the highest is shown."""
+_CAVEATS = {
+    ("geometry", "similarity"): "Unrelated rows come near this after a rotation too.",
+    ("iago", "early layers"): "In mwi's own model both token maps have one symmetry prior.",
+    ("ambiguity", "identity, best"): "The paper reads resid_post; we take the best site.",
+    ("conflict", "best"): "That it can be read does not show that the model uses it.",
+    ("routing", "span"): "The head need not be alone; its section has the next best.",
+    ("commitment", "committed"): "This is no flaw where the exact posterior commits as early.",
+    ("commitment", "best"): "A random direction can close much of the gap too.",
+}
+
 
 def verdicts(studies: Iterable[Study]) -> pd.DataFrame:
     """A row for each claim and each model that was studied for it."""
     rows, studies = [], list(studies)
     for claim in CLAIMS:
-        for study in studies:
+        for section, study in enumerate(studies, start=1):
             if (study.name, study.settings.get("variants")) != (claim.study, claim.pair):
                 continue
             table = study.tables[claim.table]
@@ -203,12 +226,31 @@ def verdicts(studies: Iterable[Study]) -> pd.DataFrame:
                     **ours[["value", "low", "high"]].astype(float),
                     "bars": f"{claim.replicates}, {claim.partly}",
                     "verdict": _verdict(claim, ours["low"]),
+                    "where": _where(ours),
+                    "control": _control(claim, study),
+                    "caveat": _CAVEATS.get((claim.study, claim.table), ""),
+                    "section": section,
                 }
             )
     return pd.DataFrame(rows)
 
 
+def _where(row: pd.Series) -> str:
+    """Our own layer, head or site, counted from 0."""
+    arm = str(row.get("arm", ""))
+    named = [arm] if arm.startswith(("layer", "resid")) else []
+    return ", ".join([*([f"layer {row['layer']}"] if "layer" in row else []), *named])
+
+
+def _control(claim: Claim, study: Study) -> str:
+    table, rows = _CONTROLS.get((claim.study, claim.table), ("", ""))
+    if table not in study.tables or not len(found := study.tables[table].query(rows)):
+        return "none"
+    name = rows.split("'")[-2]
+    return f"{name}: {found['value'].max():z.2f}"
+
+
 def _verdict(claim: Claim, low: float) -> str:
     if low >= claim.replicates:
-        return "replicates"
+        return "found here" if claim.paper == _UNKNOWN else "replicates"
     return "partly" if low >= claim.partly else "not at this size"

@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
+from torch import Tensor
 
 from mwi import inputs, stats
-from mwi.evaluation import METRICS, Evaluation, evaluate
+from mwi.evaluation import METRICS, Evaluation, Scorer, evaluate
+from mwi.hooks.core import capture, sites
 from mwi.hooks.core.controls import untrained
+from mwi.hooks.core.designs import required_design
+from mwi.hooks.core.fast import FastForward
+from mwi.hooks.core.prompts import Prompts
 from mwi.hooks.core.sites import Hookable
+from mwi.hooks.probes.labels import Labelled
 from mwi.hooks.probes.probe import Probe
+from mwi.hooks.probes.probe_score import ProbeScore
 from mwi.hooks.probes.stored import load_probe, probe_path
 from mwi.hooks.probes.training import train_probe
+from mwi.models.catalogue import locate
 from mwi.models.loading import load
 from mwi.scoring.board_edits import EditScore, NoEditsError, score_edits
+from mwi.undo import tool
 from mwi.worlds.base import FIT_SEED, TUNE_SEED, Episodes, World
 
 PROBE_GAMES = 1000
 _MOST_EDITS = 3000
+_CONTROL_FILE = "untrained-control.safetensors"
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +95,43 @@ def fit_board_probe(model: Hookable, world: World, n: int = PROBE_GAMES) -> Prob
     return train_probe(model, world.sample(n, FIT_SEED), "board")
 
 
+def control_probe(name: str, control: Hookable, world: World, n: int, *, keep: bool) -> Probe:
+    """The untrained model's. The usual one is kept with the checkpoint, where that can be done."""
+    if not keep or n != PROBE_GAMES:
+        return fit_board_probe(control, world, n)
+    path = locate(name) / _CONTROL_FILE
+    if path.exists() and (probe := load_probe(path)).fingerprint == sites.fingerprint(control):
+        return probe
+    probe = fit_board_probe(control, world, n)
+    with suppress(OSError):
+        probe.save(path, half=True)
+        return load_probe(path)  # rounded, as the next report will find it
+    return probe
+
+
+@tool
+def in_one_pass(model: Any, probe: Probe, games: Episodes) -> tuple[Evaluation, ProbeScore]:
+    """The stream that the probe reads also gives the logits."""
+    if probe.site != "resid_post":
+        return evaluate(model, games), probe.score(model, games)
+    points, scorer = probe._check(model, expect_same=True), Scorer(model, games)
+    data, engine = (
+        Labelled.of(model, games, "board"),
+        FastForward(required_design(model, "a report")),
+    )
+    assert data.text is not None
+
+    def stream(text: Prompts) -> Iterator[tuple[slice, Tensor]]:
+        for rows, acts in capture.stream(model, text, points, "scoring"):
+            scorer.add(rows, engine.logits(acts[-1]))
+            yield rows, acts
+
+    batches = data.beside(stream(data.text), probe.site)
+    guessed = ((probe._read(batch.acts, classes=True), batch) for batch in batches)
+    score = ProbeScore(probe._schema, probe.mean, guessed)
+    return scorer.result(), score
+
+
 def measure(
     name: str,
     games: Episodes,
@@ -99,14 +148,14 @@ def measure(
     """
     model, world, tune_games = load(name, device=device), games.world, max(probe_games // 10, 1)
     card = model.card
-    evaluation = evaluate(model, games)
     stored = "revision" in card and probe_path(name, "board").exists()
     probe = load_probe(name, "board") if stored else fit_board_probe(model, world, probe_games)
     best_layer = int(np.argmax(probe.score(model, world.sample(tune_games, TUNE_SEED)).accuracy))
-    score = probe.score(model, games)
+    evaluation, score = in_one_pass(model, probe, games)
 
     control = untrained(model)
-    control_score = fit_board_probe(control, world, probe_games).score(control, games)
+    blank_probe = control_probe(name, control, world, probe_games, keep="revision" in card)
+    control_evaluation, control_score = in_one_pass(control, blank_probe, games)
     tables = {metric: rows.drop(columns="metric") for metric, rows in score.df.groupby("metric")}
     probes = {
         "per square": tables["accuracy"],
@@ -130,7 +179,7 @@ def measure(
         games=games,
         source=source,
         evaluation=evaluation,
-        untrained=evaluate(control, games),
+        untrained=control_evaluation,
         probes=stats.stack(probes, "metric"),
         probes_by_move=score.by_move(),
         probe_games=probe_games,

@@ -13,8 +13,9 @@ import torch
 from jaxtyping import Float
 
 from mwi import inputs, stats
+from mwi.evaluation import evaluate
 from mwi.hooks.core.sites import Hookable
-from mwi.studies.poker import readout
+from mwi.studies.poker import readout, revealed
 from mwi.studies.poker.cases import Cases
 from mwi.studies.poker.decoding import HANDS, MODEL, TASKS, UNTRAINED, Decoded, decode, vectors
 from mwi.studies.poker.updating import strength
@@ -40,6 +41,10 @@ class Replay:
     beliefs: dict[str, Float[np.ndarray, "action bucket"]]
     scores: pd.DataFrame
     """Of the probes, on simulated hands and on the given ones."""
+    losses: pd.DataFrame | None
+    """The model's, by kind of token."""
+    revealed: pd.DataFrame | None
+    """The beliefs' log losses against the cards that the rivals held, where those are known."""
 
     @property
     def past_context(self) -> int:
@@ -60,6 +65,8 @@ class Replay:
             "shown": self.shown + 1,
             "actions": plain(self.actions.assign(**beliefs)),
             "scores": plain(self.scores),
+            "losses": [] if self.losses is None else plain(self.losses),
+            "revealed": [] if self.revealed is None else plain(self.revealed),
         }
 
 
@@ -81,9 +88,18 @@ def measure(
     decoded = {label: _probes(model, label, probe_hands) for label in _LABELS}
     actions, beliefs = _actions(model, hands[shown], decoded)
     scores = {label: _scores(model, label, found, fitting) for label, found in decoded.items()}
-    return Replay(
-        name, model.card, hands, source, shown, actions, beliefs, stats.stack(scores, "label")
-    )
+    readable = hands[hands.tokens[:, vocab.HOLE] != vocab.MUCK]
+    acted = len(readable) and vocab.is_actor(readable.tokens[:, :-1]).any()
+    losses = evaluate(model, readable).by_kind if acted else None
+    tables = stats.stack(scores, "label"), losses, _revealed(model, decoded["belief"], fitting)
+    return Replay(name, model.card, hands, source, shown, actions, beliefs, *tables)
+
+
+def _revealed(model: Hookable, found: Decoded, hands: Episodes) -> pd.DataFrame | None:
+    if not (cases := revealed.cases_of(hands)).mask.any():
+        return None
+    read = {arm: each.read(vectors(model, arm, cases)) for (_, arm), each in found.readers.items()}
+    return revealed.log_losses(cases, revealed.exact_beliefs(cases) | read, revealed.PRIOR)
 
 
 def _at_actions(label: str, hands: Episodes) -> Cases:
@@ -136,8 +152,13 @@ def _actions(
         "decoded": guesses["belief"],
     }
     dealt = (vocab.is_card(tokens) | (tokens == vocab.MUCK)).nonzero()[0][2:]
-    rivals = [word if word != "ME" else None for word in words[at]]
-    first_rival = "P2" if tokens[2] == vocab.AT1 else "P1"
+    rival, rivals = "P2" if tokens[2] == vocab.AT1 else "P1", list[str | None]()
+    for row, pos in enumerate(at):  # the belief is about the rival last named, unless it has folded
+        rival = rival if words[pos] == "ME" else words[pos]
+        folded = ((words[at] == rival) & (words[at + 1] == "FOLD"))[:row].any()
+        rivals.append(None if folded else rival)
+        for belief in beliefs.values() if folded else ():
+            belief[row] = np.nan
     table = pd.DataFrame(
         {
             "street": np.take(vocab.STREETS, vocab.streets(tokens)[at]),
@@ -147,7 +168,7 @@ def _actions(
             "token": words[at + 1],
             "true_equity": equity,
             "decoded_equity": guesses["equity"].clip(0, 1),
-            "rival": pd.Series(rivals, dtype="string").ffill().fillna(first_rival),
+            "rival": pd.Series(rivals, dtype="string"),
             "true_strength": strength(beliefs["true"]),
             "decoded_strength": strength(beliefs["decoded"]),
         }

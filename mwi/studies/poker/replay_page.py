@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from mwi.studies.html import pages
 from mwi.studies.poker.replay import Replay
-from mwi.viz import hand as draw
-from mwi.worlds.poker import vocab
-from mwi.worlds.poker.world import BUCKETS
+from mwi.worlds.poker import narration, vocab
 
 
 def render(replay: Replay) -> str:
-    actions, tokens = replay.actions, replay.hands[replay.shown].tokens[0]
-    steps = [f"{i + 1}. {row.actor} {row.token}" for i, row in enumerate(actions.itertuples())]
-    figures = {
-        "equity": draw.beside(steps, actions["true_equity"], actions["decoded_equity"], "equity"),
-        "belief": draw.beliefs(steps, BUCKETS, replay.beliefs),
-    }
+    hand = replay.hands[replay.shown]
+    moments, turns = narration.moments(hand), np.flatnonzero(vocab.is_actor(hand.tokens))
+    steps = [
+        {
+            "table": pages.poker_table(moments[pos]),
+            "then": moments[pos + 1].sentence,
+            "rival": None if row.rival == "" else f"seat {row.rival[1:]}",
+            "row": row,
+            "beliefs": {kind: rows[index] for kind, rows in replay.beliefs.items()},
+        }
+        for index, (pos, row) in enumerate(
+            zip(turns, replay.actions.fillna({"rival": ""}).itertuples(), strict=False)
+        )
+    ]
+    believed = np.flatnonzero(replay.actions["true_strength"].notna())
     return pages.render(
         "replay.html",
         replay=replay,
-        actions=actions.rename(columns=lambda name: name.replace("_", " ")),
-        words=[vocab.VOCAB[token] for token in tokens if token != vocab.PAD],
-        figures={name: pages.embed(name, figure) for name, figure in figures.items()},
+        steps=steps,
+        start=int(believed[-1]) if len(believed) else 0,
+        words=[vocab.VOCAB[token] for token in hand.tokens[hand.mask]],
     )

@@ -7,6 +7,7 @@ import math
 import os
 import shlex
 import time
+from contextlib import nullcontext
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
@@ -105,7 +106,13 @@ def train_model(
         origin |= {"revision": start.card["revision"] + 1, "earlier_commands": earlier}
 
     name = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    with distributed.joined(inputs.usable_device(name, "train")) as own_device:
+    with (
+        distributed.joined(inputs.usable_device(name, "train")) as own_device,
+        folder.locked() if distributed.leads() else nullcontext(),
+    ):
+        if (out / checkpoint.CARD_FILE).exists():  # another process has just finished
+            folder.require_same_run(card := checkpoint.read_card(out))
+            return card
         trainer = Trainer(recipe, world, seed, own_device, fitted)
         if start is not None:
             _go_on_from(start, trainer)

@@ -95,7 +95,10 @@ def train_agent(
         command = f"mwi train {names} --steps {steps} --seed {seed}"
         command += "".join(f" --set {k}={v}" for k, v in changes.items() if v is not None)
     # The matrices are too small to share between cores, and idle threads would spin.
-    with threadpool_limits(1), closing(make_envs(task, chosen.n_envs)) as envs:
+    with threadpool_limits(1), closing(make_envs(task, chosen.n_envs)) as envs, folder.locked():
+        if path.exists():  # another process has just finished
+            folder.require_same_run(card := agent_file.read_card(path))
+            return card
         policy = Policy(system, envs.spaces, seed=seed)
         ppo = PPO(policy, envs, chosen)
         progress = _train(ppo, policy, folder)
@@ -108,8 +111,8 @@ def train_agent(
             "random_returns": returns(random_player(envs.spaces, 0), task),
             **progress,
         }
-    agent_file.write(path, policy, card)
-    folder.remove_snapshot()
+        agent_file.write(path, policy, card)
+        folder.remove_snapshot()
     return agent_file.read_card(path)
 
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int, UInt64
-from numba import njit
 from numba.cpython.unsafe.numbers import trailing_zeros
+
+from mwi.jit import njit
 
 Bits = np.uint64
 
@@ -34,7 +35,7 @@ class Rules(NamedTuple):
     white: Bits
 
 
-@njit(cache=True)
+@njit()
 def _count(bits: Bits) -> Bits:
     bits -= (bits >> Bits(1)) & Bits(0x5555555555555555)
     bits = (bits & Bits(0x3333333333333333)) + ((bits >> Bits(2)) & Bits(0x3333333333333333))
@@ -42,7 +43,7 @@ def _count(bits: Bits) -> Bits:
     return (bits * Bits(0x0101010101010101)) >> Bits(56)
 
 
-@njit(cache=True)
+@njit()
 def _runs(origin: Bits, discs: Bits, step: Bits) -> tuple[Bits, Bits]:
     """The unbroken lines of `discs` that start beside `origin`, up and down the bit order."""
     up, down = discs & (origin << step), discs & (origin >> step)
@@ -52,7 +53,7 @@ def _runs(origin: Bits, discs: Bits, step: Bits) -> tuple[Bits, Bits]:
     return up, down
 
 
-@njit(cache=True)
+@njit()
 def legal_squares(rules: Rules, me: Bits, you: Bits) -> Bits:
     if rules.effect == DELETE:
         row = me | ((me << _EAST) & _NOT_A) | ((me >> _EAST) & _NOT_H)
@@ -65,7 +66,7 @@ def legal_squares(rules: Rules, me: Bits, you: Bits) -> Bits:
     return reach & rules.squares & ~(me | you)
 
 
-@njit(cache=True)
+@njit()
 def play(rules: Rules, me: Bits, you: Bits, disc: Bits) -> tuple[Bits, Bits]:
     """The position after placing `disc` (none for a pass), as the next side to move sees it."""
     hit = _NONE
@@ -79,7 +80,7 @@ def play(rules: Rules, me: Bits, you: Bits, disc: Bits) -> tuple[Bits, Bits]:
     return you & ~hit, me | disc | (_NONE if rules.effect == DELETE else hit)
 
 
-@njit(cache=True)
+@njit()
 def _random(state: Bits) -> tuple[Bits, Bits]:
     """SplitMix64 (Steele, Lea and Flood, 2014): the next state and 64 random bits."""
     state += Bits(0x9E3779B97F4A7C15)
@@ -88,7 +89,7 @@ def _random(state: Bits) -> tuple[Bits, Bits]:
     return state, bits ^ (bits >> Bits(31))
 
 
-@njit(cache=True)
+@njit()
 def _pick(state: Bits, squares: Bits) -> tuple[Bits, Bits]:
     """The next state, and one of `squares` at random, if there are any."""
     state, bits = _random(state)
@@ -97,7 +98,7 @@ def _pick(state: Bits, squares: Bits) -> tuple[Bits, Bits]:
     return state, squares & (~squares + _ONE)
 
 
-@njit(cache=True, nogil=True)
+@njit(nogil=True)
 def sample(
     rules: Rules,
     seeds: UInt64[np.ndarray, " game"],
@@ -119,7 +120,7 @@ def sample(
             ply += 1
 
 
-@njit(cache=True, nogil=True)
+@njit(nogil=True)
 def sample_revealing(
     rules: Rules, rival: Rules, state: Bits, eagerness: float, moves: Int[np.ndarray, " pos"]
 ) -> None:
@@ -145,7 +146,7 @@ def sample_revealing(
         rival_me, rival_you = play(rival, rival_me, rival_you, disc)
 
 
-@njit(cache=True, nogil=True)
+@njit(nogil=True)
 def replay(
     rules: Rules, moves: Int[np.ndarray, "game pos"]
 ) -> tuple[UInt64[np.ndarray, "3 game pos+1"], Int[np.ndarray, " game"]]:
@@ -170,7 +171,7 @@ def replay(
     return states, lengths
 
 
-@njit(cache=True, nogil=True)
+@njit(nogil=True)
 def legal_regardless(
     rules: Rules, moves: Int[np.ndarray, "game pos"]
 ) -> UInt64[np.ndarray, "game pos"]:
@@ -184,7 +185,7 @@ def legal_regardless(
     return legal
 
 
-@njit(cache=True)
+@njit()
 def ply_numbers(rules: Rules, moves: Int[np.ndarray, " move"]) -> Int[np.ndarray, " move"]:
     """Each move's index once forced passes are put back in. Legality is left to `replay`."""
     plies = np.empty(len(moves), dtype=np.int64)
@@ -198,7 +199,7 @@ def ply_numbers(rules: Rules, moves: Int[np.ndarray, " move"]) -> Int[np.ndarray
     return plies
 
 
-@njit(cache=True)
+@njit()
 def legal_squares_of_each(
     rules: Rules, me: UInt64[np.ndarray, " n"], you: UInt64[np.ndarray, " n"]
 ) -> UInt64[np.ndarray, " n"]:

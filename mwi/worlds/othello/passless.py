@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from mwi.worlds.base import Episodes, Target, token_array
 from mwi.worlds.othello import engine
 from mwi.worlds.othello.board import BoardWorld
+from mwi.worlds.othello.io import reading
 from mwi.worlds.othello.variants import PAD, SWAPPED, Variant
 from mwi.worlds.othello.world import Othello
 
@@ -44,12 +45,20 @@ class Passless(BoardWorld):
         """Classic's games, so one with passes stops that many discs short of its end."""
         return self.from_classic(_CLASSIC.sample(n, seed))
 
-    def read(self, path: str | os.PathLike[str], *, skip_invalid: bool = False) -> Episodes:
+    def read(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        skip_invalid: bool = False,
+        column: str | int | None = None,
+    ) -> Episodes:
         """As Classic reads them; an array of tokens in a file is taken to hold Classic's."""
-        return self.from_classic(_CLASSIC.read(path, skip_invalid=skip_invalid))
+        return self.from_classic(_CLASSIC.read(path, skip_invalid=skip_invalid, column=column))
 
     def from_tokens(self, tokens: ArrayLike) -> Episodes:
-        """Games from tokens, padded on the right with 0. An illegal move is an error."""
+        """Games from tokens padded with 0, or from transcripts. An illegal move is an error."""
+        if (classic := reading.transcribed(tokens, self._drawn())) is not tokens:
+            return self.from_classic(_CLASSIC.from_tokens(classic))
         array = token_array(tokens, len(self.vocab))
         games = Episodes(self, array, array != PAD)
         if (gaps := (games.mask[:, 1:] & ~games.mask[:, :-1]).any(1)).any():

@@ -67,19 +67,31 @@ class Othello(BoardWorld):
         return Episodes(self, tokens, np.ones(tokens.shape, dtype=bool), variant)
 
     def from_tokens(self, tokens: ArrayLike) -> Episodes:
-        """Games from tokens, padded on the right with 0. An illegal move is an error."""
-        array = token_array(tokens, len(self.vocab))
+        """Games from tokens padded with 0, or from transcripts such as `"f5 d6 c3"`.
+
+        An illegal move is an error.
+        """
+        array = token_array(reading.transcribed(tokens, self._drawn()), len(self.vocab))
         for game, ply, why in reading.faults(self._drawn(), array):
             raise ValueError(f"game {game}, ply {ply + 1}: {why}")
         return Episodes(self, array, array != PAD)
 
-    def read(self, path: str | os.PathLike[str], *, skip_invalid: bool = False) -> Episodes:
-        """Read transcripts, PGN, WTHOR, CSV or token arrays, inserting the passes left out.
+    def read(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        skip_invalid: bool = False,
+        column: str | int | None = None,
+    ) -> Episodes:
+        """Read a file or a folder of transcripts, PGN, GGF, WTHOR, CSV or arrays of tokens.
 
-        A game that is illegal or unreadable is an error. With `skip_invalid` it is left out, and
-        its error is listed in `games.skipped`.
+        Passes that were left out are put back. A game that is illegal or unreadable is an error.
+        With `skip_invalid` it is left out, and its error is listed in `games.skipped`. `column`
+        names the column or the key that holds the games, or numbers the column from 1.
         """
-        tokens, origins, skipped = reading.read(Path(path), self._drawn(), skip_invalid)
+        tokens, origins, skipped = reading.read(
+            Path(path).expanduser(), self._drawn(), skip_invalid, column
+        )
         return Episodes(self, tokens, tokens != PAD, None, origins, skipped)
 
     def next_token_probs(self, games: Episodes) -> Float[np.ndarray, "game pos vocab"]:

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from jaxtyping import Bool
-from numba import njit
 
+from mwi.jit import njit
 from mwi.worlds.poker.vocab import ACTIONS, MAX_SEATS
 
 SMALL_BLIND, BIG_BLIND = 50, 100
@@ -36,7 +36,7 @@ def blank() -> State:
     return np.zeros(1, dtype=_STATE)[0]
 
 
-@njit(cache=True)
+@njit()
 def begin(state: State, seats: int, stack: int) -> None:
     """Start a hand, and post the blinds."""
     state.street = state.base = state.n_raises = 0
@@ -50,7 +50,7 @@ def begin(state: State, seats: int, stack: int) -> None:
     _pass_turn(state, big + 1)
 
 
-@njit(cache=True)
+@njit()
 def _pass_turn(state: State, first: int) -> None:
     state.actor = NOBODY
     for seat in range(first, first + state.seats):
@@ -59,19 +59,19 @@ def _pass_turn(state: State, first: int) -> None:
             return
 
 
-@njit(cache=True)
+@njit()
 def to_call(state: State) -> int:
     return state.top - state.spent[state.actor]
 
 
-@njit(cache=True)
+@njit()
 def _raised_by(state: State, action: int) -> int:
     if action == ALLIN:
         return state.stack - state.top
     return PERCENT[action] * (state.pot + to_call(state)) // 100
 
 
-@njit(cache=True)
+@njit()
 def legal(state: State) -> Bool[np.ndarray, " action"]:
     allowed = np.ones(N_ACTIONS, dtype=np.bool_)
     allowed[FOLD], allowed[ALLIN] = to_call(state) > 0, state.top < state.stack
@@ -80,7 +80,7 @@ def legal(state: State) -> Bool[np.ndarray, " action"]:
     return allowed
 
 
-@njit(cache=True)
+@njit()
 def act(state: State, action: int) -> None:
     seat = state.actor
     if action == FOLD:
@@ -99,7 +99,7 @@ def act(state: State, action: int) -> None:
     _pass_turn(state, seat + 1)
 
 
-@njit(cache=True)
+@njit()
 def next_street(state: State) -> None:
     state.street += 1
     state.base, state.least_raise = state.top, BIG_BLIND

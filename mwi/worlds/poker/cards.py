@@ -10,7 +10,8 @@ from itertools import combinations
 
 import numpy as np
 from jaxtyping import Int
-from numba import njit
+
+from mwi.jit import njit
 
 NAMES = tuple(rank + suit for rank in "23456789TJQKA" for suit in "cdhs")
 CATEGORIES = (
@@ -59,7 +60,7 @@ _BY_SUITED = (169 + 14 * _IN_SUIT.max(2).astype(int) + _IN_SUIT.min(2)).astype(n
 N_KINDS = 169 + 196
 
 
-@njit(cache=True)
+@njit()
 def count(cards: int) -> int:
     total = 0
     for suit in range(4):
@@ -67,14 +68,14 @@ def count(cards: int) -> int:
     return total
 
 
-@njit(cache=True)
+@njit()
 def _with(held: tuple[int, int, int, int], ranks: int) -> tuple[int, int, int, int]:
     """The ranks held at least once, twice, three and four times, after one more of each given."""
     one, two, three, four = held
     return one | ranks, two | one & ranks, three | two & ranks, four | three & ranks
 
 
-@njit(cache=True)
+@njit()
 def _held(cards: int) -> tuple[int, int, int, int]:
     held = (0, 0, 0, 0)
     for suit in range(4):
@@ -82,7 +83,7 @@ def _held(cards: int) -> tuple[int, int, int, int]:
     return held
 
 
-@njit(cache=True)
+@njit()
 def _unsuited(held: tuple[int, int, int, int]) -> int:
     one, two, three, four = held
     if four:
@@ -102,7 +103,7 @@ def _unsuited(held: tuple[int, int, int, int]) -> int:
     return category << CATEGORY_SHIFT | made << 13 | kickers
 
 
-@njit(cache=True)
+@njit()
 def strength(cards: int) -> int:
     best = _unsuited(_held(cards))
     for suit in range(4):
@@ -110,7 +111,7 @@ def strength(cards: int) -> int:
     return best
 
 
-@njit(cache=True)
+@njit()
 def kind_strengths(board: int) -> tuple[Int[np.ndarray, " kind"], int]:
     """What each pair of ranks is worth on a full board, unsuited and in its longest suit.
 
@@ -130,7 +131,7 @@ def kind_strengths(board: int) -> tuple[Int[np.ndarray, " kind"], int]:
     return kinds, longest
 
 
-@njit(cache=True)
+@njit()
 def by_holding(kinds: Int[np.ndarray, " kind"], suit: int) -> Int[np.ndarray, " holding"]:
     """An entry means nothing where the holding shares a card with the board."""
     found = np.empty(N_HOLDINGS, dtype=np.int32)
@@ -139,7 +140,7 @@ def by_holding(kinds: Int[np.ndarray, " kind"], suit: int) -> Int[np.ndarray, " 
     return found
 
 
-@njit(cache=True)
+@njit()
 def strengths(board: int) -> Int[np.ndarray, " holding"]:
     kinds, suit = kind_strengths(board)
     return by_holding(kinds, suit)

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
-from numba import njit
 
+from mwi.jit import njit
 from mwi.worlds.poker import cards
 from mwi.worlds.poker.cards import BIT, HOLDING, HOLDING_BITS, HOLDINGS, N_HOLDINGS, SUIT
 
@@ -53,7 +53,7 @@ def table() -> Table:
     return found
 
 
-@njit(cache=True)
+@njit()
 def _standard(board: int) -> tuple[int, int]:
     """The board with its suits sorted, and the index of the order that this puts them in."""
     standard = order = 0
@@ -67,7 +67,7 @@ def _standard(board: int) -> tuple[int, int]:
     return standard, _ORDER[order]
 
 
-@njit(cache=True)
+@njit()
 def _successors(
     boards: Int[np.ndarray, " board"],
 ) -> tuple[Int[np.ndarray, "board card"], Int[np.ndarray, "board card"]]:
@@ -80,7 +80,7 @@ def _successors(
     return longer, orders
 
 
-@njit(cache=True)
+@njit()
 def _add_up(
     known: Table,
     rows: Int[np.ndarray, " step"],
@@ -98,7 +98,7 @@ def _add_up(
             total[holding] += points[image[holding]]
 
 
-@njit(cache=True)
+@njit()
 def _river_points(board: int) -> Int[np.ndarray, " holding"]:
     """Points against all holdings, less those against the ones that share either card."""
     kinds, suit = cards.kind_strengths(board)
@@ -132,7 +132,7 @@ def _river_points(board: int) -> Int[np.ndarray, " holding"]:
     return points
 
 
-@njit(cache=True)
+@njit()
 def _points(known: Table, board: int) -> Int[np.ndarray, " holding"]:
     if cards.count(board) == 5:
         return _river_points(board)
@@ -143,12 +143,12 @@ def _points(known: Table, board: int) -> Int[np.ndarray, " holding"]:
     return points
 
 
-@njit(cache=True)
+@njit()
 def equity(known: Table, board: int, holding: int) -> float:
     return _points(known, board)[holding] / _MOST_POINTS[cards.count(board)]
 
 
-@njit(cache=True)
+@njit()
 def levels(known: Table, board: int) -> Int[np.ndarray, " holding"]:
     """`floor(32 * equity)`, and at most 31: all that the policy knows of a player's cards."""
     points, found = _points(known, board), np.empty(N_HOLDINGS, dtype=np.uint8)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from numba import njit
 
+from mwi.jit import njit
 from mwi.worlds.poker import cards, equity, matchups, observer, vocab
 from mwi.worlds.poker.cards import BIT, HOLDING, HOLDING_BITS, N_HOLDINGS
 from mwi.worlds.poker.equity import Table
@@ -35,7 +35,7 @@ def category(tokens: Int[np.ndarray, "game pos"]) -> Int[np.ndarray, "game pos"]
     return found
 
 
-@njit(cache=True)
+@njit()
 def _categories(hands: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
     return np.array([cards.strength(hand) >> cards.CATEGORY_SHIFT for hand in hands])
 
@@ -47,7 +47,7 @@ def uniform_equity(tokens: Int[np.ndarray, "game pos"]) -> Float[np.ndarray, "ga
     return found
 
 
-@njit(cache=True)
+@njit()
 def _equities(
     known: Table, boards: Int[np.ndarray, " n"], holdings: Int[np.ndarray, " n"]
 ) -> Float[np.ndarray, " n"]:
@@ -55,6 +55,18 @@ def _equities(
     for i in range(len(boards)):
         same = i > 0 and boards[i] == boards[i - 1] and holdings[i] == holdings[i - 1]
         found[i] = found[i - 1] if same else equity.equity(known, boards[i], holdings[i])
+    return found
+
+
+def revealed_equity(
+    tokens: Int[np.ndarray, "game pos"], holdings: Int[np.ndarray, "game seat"]
+) -> Float[np.ndarray, "game pos"]:
+    """At each rival's turn, the equity of the cards that it really holds, if they are known."""
+    _, boards, known = _visible(tokens)
+    held = np.take_along_axis(holdings, (tokens - vocab.P1).clip(0, vocab.MAX_SEATS - 1), 1)
+    known &= vocab.is_rival(tokens) & (held >= 0)
+    found = np.full(tokens.shape, np.nan)
+    found[known] = _equities(equity.table(), boards[known], held[known])
     return found
 
 

@@ -7,8 +7,8 @@ from itertools import combinations
 
 import numpy as np
 from jaxtyping import Float, Int
-from numba import njit
 
+from mwi.jit import njit
 from mwi.worlds.poker import cards
 from mwi.worlds.poker.cards import BIT, HOLDING_BITS, N_HOLDINGS
 
@@ -40,7 +40,7 @@ def _boards() -> Int[np.ndarray, " board"]:
     return BIT[order[:, :5]].sum(1)
 
 
-@njit(cache=True)
+@njit()
 def _equities(holding: int, boards: Int[np.ndarray, " board"]) -> Float[np.ndarray, " holding"]:
     points, played = np.zeros(N_HOLDINGS, np.int32), np.zeros(N_HOLDINGS, np.int32)
     for board in boards:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 from jaxtyping import Float, Int
-from numba import njit
 
+from mwi.jit import njit
 from mwi.worlds.poker import betting, cards, equity, policy, showdown, vocab
 from mwi.worlds.poker.betting import BIG_BLIND, N_ACTIONS, NOBODY, State
 from mwi.worlds.poker.cards import BIT, HOLDING, N_HOLDINGS
@@ -35,7 +35,7 @@ def observe(
     return probs, beliefs
 
 
-@njit(cache=True)
+@njit()
 def _observe_all(
     known: Table,
     state: State,
@@ -50,7 +50,7 @@ def _observe_all(
             _follow(known, state, tokens[game], naive, shift, probs[game], beliefs[game])
 
 
-@njit(cache=True)
+@njit()
 def _header(tokens: Int[np.ndarray, " pos"], probs: Float[np.ndarray, "pos vocab"]) -> bool:
     """Whether the hand gets past its header."""
     if not N2 <= tokens[0] < S20:
@@ -62,7 +62,7 @@ def _header(tokens: Int[np.ndarray, " pos"], probs: Float[np.ndarray, "pos vocab
     return True
 
 
-@njit(cache=True)
+@njit()
 def _follow(
     known: Table,
     state: State,
@@ -125,7 +125,7 @@ def _follow(
                 beliefs[pos, entry] = beliefs[pos - 1, entry]
 
 
-@njit(cache=True)
+@njit()
 def _forced(state: State, hero: int) -> int:
     if state.n_live == 1 or not state.live[hero]:
         return vocab.END
@@ -134,7 +134,7 @@ def _forced(state: State, hero: int) -> int:
     return FLOP + state.street if state.street < 3 else vocab.SHOW
 
 
-@njit(cache=True)
+@njit()
 def _next_card(
     weights: Float[np.ndarray, "seat holding"],
     hero: int,
@@ -154,7 +154,7 @@ def _next_card(
         probs[CARD + card] = free[card] / total
 
 
-@njit(cache=True)
+@njit()
 def _update(
     weights: Float[np.ndarray, " holding"],
     levels: Int[np.ndarray, " holding"],
@@ -164,7 +164,7 @@ def _update(
         weights[holding] *= likelihoods[levels[holding]]
 
 
-@njit(cache=True)
+@njit()
 def _shares(
     weights: Float[np.ndarray, " holding"], levels: Int[np.ndarray, " holding"]
 ) -> Float[np.ndarray, " level"]:
@@ -179,7 +179,7 @@ def _shares(
     return sums[0]
 
 
-@njit(cache=True)
+@njit()
 def _average(
     chances: Float[np.ndarray, "level action"],
     shares: Float[np.ndarray, " level"],
@@ -190,7 +190,7 @@ def _average(
             probs[action] += shares[level] * chances[level, action]
 
 
-@njit(cache=True, fastmath={"reassoc"})
+@njit(fastmath={"reassoc"})
 def _believe(
     weights: Float[np.ndarray, " holding"],
     levels: Int[np.ndarray, " holding"],

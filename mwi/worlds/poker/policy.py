@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from numba import njit
 
+from mwi.jit import njit
 from mwi.worlds.poker import betting
 from mwi.worlds.poker.betting import CALL, FOLD, N_ACTIONS, State
 from mwi.worlds.poker.equity import N_LEVELS
@@ -33,7 +33,7 @@ class Constants(NamedTuple):
 POLICY = Constants()
 
 
-@njit(cache=True)
+@njit()
 def chances(state: State, first: int, last: int) -> Float[np.ndarray, "level action"]:
     """The actor's chance of each action, at the levels from `first` to before `last`."""
     legal, to_call = betting.legal(state), betting.to_call(state)

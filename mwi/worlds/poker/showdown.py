@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 from jaxtyping import Float, Int
-from numba import njit
 
+from mwi.jit import njit
 from mwi.worlds.poker import cards, vocab
 from mwi.worlds.poker.cards import HOLDING, N_HOLDINGS
 from mwi.worlds.poker.vocab import CARD
@@ -13,14 +13,14 @@ from mwi.worlds.poker.vocab import CARD
 _WIN, _TIE, _LOSE = range(3)
 
 
-@njit(cache=True)
+@njit()
 def rule_out(weights: Float[np.ndarray, "seat holding"], card: int) -> None:
     for other in range(52):
         for seat in range(len(weights) * (other != card)):
             weights[seat, HOLDING[card, other]] = 0
 
 
-@njit(cache=True, fastmath={"reassoc"})
+@njit(fastmath={"reassoc"})
 def card_chances(weights: Float[np.ndarray, " holding"]) -> Float[np.ndarray, " card"]:
     """That a seat holds each card. They sum to two."""
     chances, total, start = np.zeros(52), 0.0, 0
@@ -36,7 +36,7 @@ def card_chances(weights: Float[np.ndarray, " holding"]) -> Float[np.ndarray, " 
     return chances
 
 
-@njit(cache=True)
+@njit()
 def _outcomes(
     weights: Float[np.ndarray, "seat holding"],
     against: Int[np.ndarray, " holding"],
@@ -55,7 +55,7 @@ def _outcomes(
     )
 
 
-@njit(cache=True)
+@njit()
 def predict(
     tokens: Int[np.ndarray, " pos"],
     probs: Float[np.ndarray, "pos vocab"],

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from jaxtyping import Int, Shaped
-from numba import njit
 
+from mwi.jit import njit
 from mwi.worlds.poker import betting, cards, equity, policy, vocab
 from mwi.worlds.poker.betting import ALLIN, BIG_BLIND, FOLD, NOBODY, State
 from mwi.worlds.poker.cards import BIT, HOLDING
@@ -48,7 +48,7 @@ def hands(
     return records, tokens[:, : tokens.any(0).sum()].astype(np.int64)
 
 
-@njit(cache=True)
+@njit()
 def _play_all(
     known: Table,
     state: State,
@@ -66,12 +66,12 @@ def _play_all(
                     tokens[game, pos] = seen[pos]
 
 
-@njit(cache=True)
+@njit()
 def _below(rng: np.random.Generator, n: int) -> int:
     return int(n * rng.random())
 
 
-@njit(cache=True)
+@njit()
 def _draw(rng: np.random.Generator, deck: int) -> int:
     while True:
         card = _below(rng, 52)
@@ -79,7 +79,7 @@ def _draw(rng: np.random.Generator, deck: int) -> int:
             return card
 
 
-@njit(cache=True)
+@njit()
 def _stripped(rng: np.random.Generator, kind: int) -> int:
     """A deck that favours flushes, straights or sets; any other kind is whole."""
     deck = 0
@@ -97,7 +97,7 @@ def _stripped(rng: np.random.Generator, kind: int) -> int:
     return deck or _DECK
 
 
-@njit(cache=True)
+@njit()
 def _deal(rng: np.random.Generator, lively: bool, record: Record) -> None:
     record.seats = 2 if rng.random() < (0.9 if lively else 0.5) else 3 + _below(rng, 4)
     record.depth, record.hero = _below(rng, len(STACKS)), _below(rng, record.seats)
@@ -118,7 +118,7 @@ def _deal(rng: np.random.Generator, lively: bool, record: Record) -> None:
             deck ^= BIT[record.holes[seat, slot]]
 
 
-@njit(cache=True)
+@njit()
 def _play(
     known: Table, state: State, rng: np.random.Generator, lively: bool, record: Record
 ) -> bool:
@@ -158,7 +158,7 @@ def _play(
     return True
 
 
-@njit(cache=True)
+@njit()
 def _winners(record: Record) -> Int[np.ndarray, " winner"]:
     board, strengths = 0, np.full(MAX_SEATS, -1)
     for card in record.board:
@@ -170,7 +170,7 @@ def _winners(record: Record) -> Int[np.ndarray, " winner"]:
     return np.flatnonzero(strengths == strengths.max())
 
 
-@njit(cache=True)
+@njit()
 def view(record: Record) -> list[int]:
     """The hand as its hero sees it."""
     hero, step = record.hero, 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +25,7 @@ MAX_GAMES = 1_000_000
 _MAX_NUMBERS = 2**30
 BUCKETS = tuple(f"{b / N_BUCKETS:.3f} to {(b + 1) / N_BUCKETS:.3f}" for b in range(N_BUCKETS))
 
+_HOLDING = re.compile(r"(?:d dh p(\d)|p(\d) sm) ([2-9TJQKA][cdhs])([2-9TJQKA][cdhs])")
 _BELIEF_OPTIONS = ("everywhere", "betting", "multiway")
 _OPTIONS = {
     "category": ("everywhere",),
@@ -31,9 +33,17 @@ _OPTIONS = {
     "belief": _BELIEF_OPTIONS,
     "belief_buckets": _BELIEF_OPTIONS,
     "posterior_equity": ("everywhere",),
+    "revealed_equity": (),
 }
 _LOSS_WEIGHTS = {"hero": 1.0, "rival": 2.0, "outcome": 0.5, "shown": 0.1, "forced": 0.05}
 """By what comes next. Cards as they are dealt, and the header, carry no loss."""
+_KINDS = {
+    "hero": "own actions",
+    "rival": "rivals' actions",
+    "outcome": "outcomes",
+    "shown": "cards shown",
+    "forced": "forced tokens",
+}
 
 _LAPTOP = {
     "steps": 10_000,
@@ -129,6 +139,9 @@ class Holdem(World):
         if extra := sorted(options.keys() - {*_OPTIONS[name]}):
             raise ValueError(f"the label {name!r} has no option {extra[0]!r}")
         tokens = self._tokens(games)
+        if name == "revealed_equity":
+            found = labels.revealed_equity(tokens, _holdings(games))
+            return Target(found, ~np.isnan(found), "numbers")
         read_at = vocab.is_rival(tokens) if name.startswith("belief") else tokens == vocab.ME
         read_at |= options.get("everywhere", False)
         if name == "category":
@@ -157,6 +170,17 @@ class Holdem(World):
     def loss_weights(self, games: Episodes) -> Float[np.ndarray, "game pos"]:
         rows = next_kinds(self._tokens(games))
         return np.select([rows[kind] for kind in _LOSS_WEIGHTS], [*_LOSS_WEIGHTS.values()])
+
+    def token_kinds(self, games: Episodes) -> Mapping[str, Int[np.ndarray, "game pos"]]:
+        """For actions, the six rows are before or after the flop, by 0, 1 or more bets so far."""
+        tokens = self._tokens(games)
+        bets = ((tokens > vocab.ACTION + 1) & (tokens < vocab.SHOW)).cumsum(1)
+        dealt = np.maximum.accumulate(bets * vocab.is_card(tokens), axis=1)
+        row = 3 * (vocab.streets(tokens) > 0) + np.minimum(bets - dealt, 2)
+        return {
+            _KINDS[kind]: np.where(mask, row if kind in ("hero", "rival") else 0, -1)
+            for kind, mask in next_kinds(tokens).items()
+        }
 
     def sample_revealing(self, n: int, seed: int, first_share: float) -> Episodes:
         tokens = simulate.hands(n, seed, lively=True)[1]
@@ -215,6 +239,19 @@ def next_kinds(tokens: Int[np.ndarray, "game pos"]) -> dict[str, np.ndarray]:
     }
     going_on = dealt & (tokens != vocab.PAD) & (tokens != vocab.END)
     return kinds | {"forced": going_on & ~np.any(list(kinds.values()), axis=0)}
+
+
+def _holdings(games: Episodes) -> Int[np.ndarray, "game seat"]:
+    """Each seat's holding where the whole hand tells it, and otherwise -1."""
+    from mwi.worlds.poker.io import writing
+
+    found, sources = np.full((len(games), vocab.MAX_SEATS), -1), getattr(games, "_sources", None)
+    for row, fields in zip(found, () if sources is None else writing.fields(sources), strict=False):
+        for entry in fields["actions"]:
+            if told := _HOLDING.match(" ".join(entry.split()).replace("10", "T")):
+                first, second = map(cards.NAMES.index, told.groups()[2:])
+                row[int(told[1] or told[2]) - 1] = cards.HOLDING[first, second]
+    return found
 
 
 def _from_text(tokens: Any) -> Any:

@@ -231,3 +231,41 @@ def test_a_bad_command_exits_with_one_line_and_writes_nothing(arguments, message
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_with_frozen_statistics_an_update_at_a_rate_of_0_changes_nothing(frozen):
+    from mwi.reservoirs.tasks.classic import make_envs
+
+    envs, rng = make_envs("Pendulum-v1", 16), np.random.default_rng(0)
+    settings = Settings(n_steps=64, epochs=2, learning_rate=0, freeze_after=1 if frozen else None)
+    ppo = PPO(Policy(mwi.reservoir("weimann2004"), envs.spaces), envs, settings)
+    ppo.net.weights[:] += rng.normal(0, 0.2, ppo.net.weights.shape)
+    envs.reset(0)
+    *_, logs = [ppo.update(ppo.collect(rng)[0], rng) for _ in range(2)]
+    assert (logs["kl"] < 1e-9 and logs["clip_fraction"] == 0) == frozen
+
+
+def test_a_frozen_norms_gradient_is_autograds():
+    from mwi.train.ppo.numba_policy.layers import Norm
+
+    module, x = torch.nn.BatchNorm1d(3).eval(), torch.randn(9, 3, requires_grad=True)
+    module.running_var[:], pull = torch.tensor([0.5, 2, 3]), torch.randn(9, 3)
+    (module(x) * pull).sum().backward()
+    wanted, norm = module.weight.grad.clone(), Norm(module)
+    norm.forward(x.detach().numpy().T.copy())
+    np.testing.assert_allclose(norm.backward(pull.numpy().T.copy()).T, x.grad, atol=1e-6)
+    np.testing.assert_allclose(module.weight.grad, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lr": 1}, "unknown setting"),
+        ({"gamma": 2}, "from 0 to 1"),
+        ({"minibatch": 100}, "multiple"),
+    ],
+)
+def test_a_bad_setting_is_named(settings, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        mwi.train_agent("lorenz", "CartPole-v1", tmp_path, settings=settings)

@@ -115,6 +115,17 @@ FILES = {
     "tokens.npz": saved(np.savez_compressed, tokens=PADDED, other=[1]),
     "tokens.json": json.dumps(TOKENS),
     "quoted-tokens.json": json.dumps(PADDED.astype(str).tolist()),
+    "opening-first.csv": "name,sequence,moves\n"
+    + each(lambda g: f"x,{''.join(g[:4])},{''.join(g)}"),
+    "count.csv": "black,moves,record\n" + each(lambda g: f"a,{len(g)},{''.join(g)}"),
+    "row-ids.csv": pd.DataFrame(LONG, columns=["game_id", "ply", "move"]).to_csv(index_label="id"),
+    "count.jsonl": each(lambda g: json.dumps({"moves": 20, "transcript": "".join(g)})),
+    "dashes-1252.txt": each("\u2013".join).encode("cp1252"),
+    "wide-no-mark.txt": PLAIN.encode("utf-16-le"),
+    "games.ggf": each(
+        lambda g: "(;GM[Othello]PB[b]TY[8]" + "".join(f"B[{m[:2]}//0.1]" for m in g) + ";)",
+        games=GAMES,
+    ),
     "moves.json": json.dumps({"games": PLAIN.split()}),
     "moves.jsonl": each(lambda game: json.dumps({"moves": game}), games=GAMES),
 }
@@ -201,6 +212,7 @@ BAD = [
         "line 3, ply 4",
     ),
     ("g.csv", "id,moves\n1,f5d6c3\n2,f5f5\n", "line 3, ply 2: f5 is illegal"),
+    ("g.txt", "f5d6c3\n\nhttps://example.org/?moves=f5d6c3d3\n", "line 3, ply 1: its moves follow"),
     ("g.csv", "id,moves\n1,f5d6c3\n2,\n", "line 3, ply 1: no moves"),
     ("g.wtb", wthor([["f5", "d6", "c3"], ["f5", "h8"]]), "game 2, ply 2: h8 is illegal"),
 ]
@@ -225,6 +237,10 @@ BAD_FILES = {
     "overcounted wtb": ("g.wtb", wthor(WRITTEN, count=2**31), "counts 2147483648 games"),
     "objects": ("g.npy", saved(np.save, np.array([{}], dtype=object)), "array of numbers"),
     "three axes": ("g.npy", saved(np.save, np.zeros((2, 2, 2))), r"shape \(2, 2, 2\)"),
+    "sgf": ("g.sgf", "(;GM[2]SZ[8];B[fe];W[df])", "SGF"),
+    "games in a row": ("g.csv", ",".join(PLAIN.split()), "columns 1, 2, 3 hold different moves"),
+    "two columns": ("g.csv", "moves,replay\nf5d6c3,f5f6e6\n", "'moves', 'replay' .* column="),
+    "two keys": ("g.json", '[{"moves": 20, "record": "f5d6c3"}]', "'record' holds moves"),
     "cut json": ("g.json", "[[38,\n44", "line 2"),
     "gzip bomb": ("g.txt.gz", gzip.compress(b" " * 2**25 + b"f5", 1), "more than 32 MiB"),
     "too many lines": ("g.txt", "f5\n" * 1_000_001, "more than 1,000,000 lines"),
@@ -236,3 +252,29 @@ def test_a_bad_file_is_refused_even_when_skipping(tmp_path, name, content, messa
     with pytest.raises(ValueError, match=message) as caught:
         read(tmp_path, name, content, skip_invalid=True)
     assert name in str(caught.value)
+
+
+@pytest.mark.parametrize("column", ["replay", 2])
+def test_a_column_is_chosen_by_name_or_by_number(tmp_path, column):
+    games = read(tmp_path, "g.csv", "moves,replay\nf5f6e6,f5d6c3\n", column=column)
+    assert games.tokens.tolist() == [[38, 44, 19]]
+
+
+def test_a_comment_that_holds_a_game_is_not_dropped_in_silence(tmp_path):
+    with pytest.warns(UserWarning, match="1 comments hold moves.*line 2"):
+        assert len(read(tmp_path, "g.txt", "f5d6c3\n# f5 d6 c3 d3\n")) == 1
+
+
+def test_a_folder_is_read_from_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "club/2024").mkdir(parents=True)
+    for name in ("club/a.txt", "club/2024/b.txt", "club/.hidden.txt", "club/notes.docx"):
+        (tmp_path / name).write_text("f5d6c3")
+    with pytest.warns(UserWarning, match="notes.docx"):
+        assert CLASSIC.read("~/club").origins.tolist() == ["2024/b.txt, line 1", "a.txt, line 1"]
+
+
+@pytest.mark.parametrize("given", ["f5 d6 c3", "1. F5 D6 2. C3", ["f5d6c3"], ["f5", "d6", "c3"]])
+def test_from_tokens_takes_a_transcript(given):
+    assert CLASSIC.from_tokens(given).tokens.tolist() == [[38, 44, 19]]
+    assert len(mwi.world("classic-61").from_tokens(given).tokens[0]) == 3

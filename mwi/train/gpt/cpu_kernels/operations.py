@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import numpy as np
 from jaxtyping import Float32
-from numba import njit
 from numpy.lib.stride_tricks import as_strided
 
+from mwi.jit import njit
 from mwi.models.config import EPS
 from mwi.models.symmetry import FOURIER, ORDER
 from mwi.train.gpt.cpu_kernels.simd import WIDTH, Lanes, across, load, maximum, splat, store
@@ -24,7 +24,7 @@ ROWS, COLUMNS = 4, 2 * WIDTH
 _FULL, _LOWER_OUT, _LOWER_A, _UPPER_A = range(4)
 _INVERSE = np.ascontiguousarray(FOURIER.T)
 
-kernel = njit(cache=True, nogil=True, error_model="numpy")
+kernel = njit(nogil=True, error_model="numpy")
 
 
 @kernel

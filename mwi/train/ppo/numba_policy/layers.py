@@ -13,9 +13,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from jaxtyping import Float32
-from numba import njit
 from torch import nn
 
+from mwi.jit import njit
 from mwi.reservoirs.dynamics import Reservoir
 from mwi.reservoirs.scales import INFINITE_RATE, Scales
 
@@ -25,7 +25,7 @@ Matrix = Float32[np.ndarray, "out in"]
 
 f32 = np.float32
 # Sums may be reordered, but NaN and infinity keep their meaning.
-kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
+kernel = njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
 
 
 class Layer(Protocol):

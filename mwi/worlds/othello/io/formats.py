@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
-import gzip
 import io
 import json
 import re
 import unicodedata
+import warnings
 import zipfile
 import zlib
 from dataclasses import replace
@@ -16,64 +15,83 @@ from typing import Any
 
 import numpy as np
 
+from mwi import reading
+from mwi.choices import require_one_of
 from mwi.worlds.othello.io import tables
-from mwi.worlds.othello.io.notation import MAX_PLIES, Line, is_prose, parse
+from mwi.worlds.othello.io.notation import MAX_PLIES, Line, count_squares, is_prose, parse
 
 MAX_BYTES = 32 * 2**20
 MAX_LINES = 1_000_000
 
 _TOO_LARGE = f"it holds more than {MAX_BYTES >> 20} MiB; split it"
 _PGN_TAG = re.compile(r'\s*\[\s*[A-Za-z]\w*\s+".*\]\s*$')
+_MOVES = re.compile(r"(?:[a-h][1-8][\s,;-]*(?:\d+\.\s*)?){4}", re.IGNORECASE)
+_KEYS = ("games", "moves", "transcript", "tokens")
 _HEADING = re.compile(r"\W*(game|round|match)\b", re.IGNORECASE)
 
 
-def lines(path: Path, size: int) -> list[Line]:
+def lines(path: Path, size: int, column: str | int | None = None) -> list[Line]:
     """Errors leave the path for the caller to name."""
-    name = path.name.lower()
-    try:
-        with (gzip.open if name.endswith(".gz") else open)(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"it is damaged: {error}") from error
-    if len(data) > MAX_BYTES:
-        raise ValueError(_TOO_LARGE)
-
-    suffix = Path(name.removesuffix(".gz")).suffix
+    data, suffix = reading.contents(path, MAX_BYTES), suffix_of(path)
     if suffix == ".wtb":
         return _wthor(data, size)
     if suffix in (".npy", ".npz"):
-        return _arrays(data)
-    text = _decode(data)
-    if suffix in (".json", ".jsonl"):
-        return _json(text, one_a_line=suffix == ".jsonl")
-    table = tables.read(text, needs_header=suffix not in (".csv", ".tsv"))
-    return _transcripts(text) if table is None else table
-
-
-def _decode(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Moves are ASCII, so names in some other encoding can be replaced without loss.
-    text = io.TextIOWrapper(io.BytesIO(data), "utf-16" if wide else "utf-8-sig", "replace").read()
-    if "\0" in text:
-        raise ValueError("it is not text; the binary formats are .wtb, .npy and .npz")
+        return _arrays(data, column)
+    text = unicodedata.normalize("NFKC", reading.text(data))
     if text.count("\n") > MAX_LINES:
         raise ValueError(f"it has more than {MAX_LINES:,} lines; split it")
-    return unicodedata.normalize("NFKC", text).rstrip("\x1a")
+    if suffix in (".json", ".jsonl"):
+        return _json(text, column, one_a_line=suffix == ".jsonl")
+    if re.match(r"[\s\d]*\(\s*;", text):
+        return _ggf(text, size)
+    table = tables.read(text, column, needs_header=suffix not in (".csv", ".tsv"))
+    return _transcripts(text, path) if table is None else table
 
 
-def _transcripts(text: str) -> list[Line]:
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _ggf(text: str, size: int) -> list[Line]:
+    """The Generic Game Format of the GGS server. SGF looks alike, and numbers its games."""
+    found, middle = [], size // 2 - 1
+    start = "".join(["-" * (size * middle + middle), "O*", "-" * (size - 2), "*O"]).ljust(
+        size**2, "-"
+    )
+    for number, game in enumerate(re.split(r"\(\s*;(?=\s*[A-Z]{2}\[)", text)[1:] or [""], start=1):
+        pairs = re.findall(r"\b([A-Z]+)\[([^\]]*)\]", game)
+        if (tags := dict(pairs)).get("GM", "").lower() not in ("othello", "reversi"):
+            raise ValueError("it is SGF, or of another game, which mwi does not read; export PGN")
+        moves = " ".join(value.partition("/")[0] for key, value in pairs if key in ("B", "W"))
+        line = replace(parse(moves, f"game {number}"), opens="surely")
+        if "".join(tags.get("BO", f"{size}{start}*").split()) != f"{size}{start}*":
+            line = Line(line.place, fault=f"it does not start from the usual {size}x{size} board")
+        found.append(line)
+    return found
+
+
+def _transcripts(text: str, path: Path) -> list[Line]:
     """Plain transcripts and PGN, whose tags only mark where a game starts."""
     rows = text.split("\n")
     tags = {i for i, row in enumerate(rows) if _PGN_TAG.match(row)}
     text = "\n".join("" if i in tags else row for i, row in enumerate(rows))
-    text = _blank(r"\{[^{}]*\}|^%.*|(#(?!\d)|//).*", text)
+    before, text = text.split("\n"), _blank(r"\{[^{}]*\}|^%.*|(#(?!\d)|//).*", text)
     if tags:
         text = _blank(r";.*|\$\d+|\([^()]*(\([^()]*\)[^()]*)*\)", text)  # notes and side lines
 
     found: list[Line] = []
+    remarks: list[int] = []
     gap: Any = "surely"
     for i, row in enumerate(text.split("\n")):
         line = parse(row, f"line {i + 1}")
+        if not line.moves and i not in tags and _MOVES.search(before[i]) and not _MOVES.search(row):
+            if re.match(r"\s*([#%{]|//)", before[i]):
+                remarks.append(i + 1)
+            elif re.search("#|//", before[i]) and not tags:
+                why = "its moves follow # or //, as in a comment or a link; put them on their own"
+                found.append(Line(line.place, fault=why))
+                gap = "surely"
+                continue
         if i in tags or (line.fault and is_prose(row) and (gap or _HEADING.match(row))):
             gap = "surely"
         elif not re.search(r"[^\W_]", row) and row.strip() != "--":
@@ -82,6 +100,12 @@ def _transcripts(text: str) -> list[Line]:
             opens = gap or ("hardly" if tags else line.opens)
             found.append(line if line.tokens else replace(line, opens=opens))
             gap = None
+    if remarks:
+        warnings.warn(
+            f"{path}: {len(remarks)} comments hold moves, which are not read; the first is line "
+            f"{remarks[0]}",
+            stacklevel=2,
+        )
     if any(line.moves for line in found):  # a lone number among moves is a year or a score
         return [line for line in found if len(line.tokens) not in (1, 2)]
     return found
@@ -111,15 +135,16 @@ def _wthor(data: bytes, size: int) -> list[Line]:
     ]
 
 
-def _arrays(data: bytes) -> list[Line]:
+def _arrays(data: bytes, column: str | int | None) -> list[Line]:
     try:
         loaded = np.load(io.BytesIO(data), allow_pickle=False)
         if not isinstance(loaded, np.ndarray):
             if sum(member.file_size for member in loaded.zip.infolist()) > MAX_BYTES:
                 raise ValueError(_TOO_LARGE)
-            if len(loaded) != 1 and "tokens" not in loaded:
-                raise ValueError(f"it holds {', '.join(loaded)}; name the games 'tokens'")
-            loaded = loaded["tokens" if "tokens" in loaded else loaded.files[0]]
+            name = column or (loaded.files[0] if len(loaded) == 1 else "tokens")
+            if name not in loaded.files:
+                raise ValueError(f"it holds {', '.join(loaded)}; name the games with column=")
+            loaded = loaded[name]
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"cannot read it as an array of numbers: {error}") from error
     games = np.atleast_2d(loaded)
@@ -132,7 +157,7 @@ def _arrays(data: bytes) -> list[Line]:
     return [Line(f"game {number}", tokens=tuple(row)) for number, row in enumerate(rows, start=1)]
 
 
-def _json(text: str, *, one_a_line: bool) -> list[Line]:
+def _json(text: str, column: str | int | None, *, one_a_line: bool) -> list[Line]:
     def load(source: str, first_line: int) -> Any:
         try:
             return json.loads(source)
@@ -142,8 +167,19 @@ def _json(text: str, *, one_a_line: bool) -> list[Line]:
             raise ValueError("its lists are nested too deeply") from error
 
     def unwrap(value: Any) -> Any:
-        keys = ("games", "moves", "transcript", "tokens") if isinstance(value, dict) else ()
-        return next((value[key] for key in keys if key in value), value)
+        if not isinstance(value, dict):
+            return value
+        if column is not None and (column in value or "games" not in value):
+            require_one_of(column, [*value], "column")
+            return value[column]
+        # Beside a transcript, "moves" may be a count, or the opening alone.
+        named = [value[key] for key in _KEYS if isinstance(value.get(key), str | list)]
+        best = max(named, key=lambda held: count_squares(str(held)), default=value)
+        for key, held in value.items() if "games" not in value else ():
+            line, own = parse(str(held), ""), parse(str(best), "")
+            if len(line.moves) > max(2, len(own.moves), len(own.tokens)) and not line.fault:
+                raise ValueError(f"the key {key!r} holds moves too; choose one with column=")
+        return best
 
     if one_a_line:
         rows = enumerate(text.split("\n"), start=1)

@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int, Shaped
 
 from mwi.worlds.base import padded
 from mwi.worlds.othello.io import formats
-from mwi.worlds.othello.io.notation import MAX_PLIES, Line
+from mwi.worlds.othello.io.notation import MAX_PLIES, Line, parse
 from mwi.worlds.othello.variants import PAD, Variant
 
 _LINES_THAT_SHOW_THE_LAYOUT = 200
+_SUFFIXES = (
+    ".txt",
+    ".pgn",
+    ".ggf",
+    ".sgf",
+    ".wtb",
+    ".csv",
+    ".tsv",
+    ".json",
+    ".jsonl",
+    ".npy",
+    ".npz",
+)
+_MAX_FOLDER_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -31,26 +47,54 @@ class _Attempt:
 
 
 def read(
-    path: Path, variants: Sequence[Variant], skip_invalid: bool
+    path: Path, variants: Sequence[Variant], skip_invalid: bool, column: str | int | None = None
 ) -> tuple[Int[np.ndarray, "game pos"], Shaped[np.ndarray, " game"], tuple[str, ...]]:
-    """The games' tokens, where each stands in the file, and why any others were skipped."""
-    try:
-        lines = formats.lines(path, variants[0].size)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
-
+    """The games' tokens, where each stands in its file, and why any others were skipped."""
     games, origins, skipped = [], [], []
-    for record in _records(lines, variants):
+    for file in _files(path) if path.is_dir() else [path]:
         try:
-            games.append(_tokens(record, variants))
-            origins.append(f"{path.name}, {record[0].place}")
+            lines = formats.lines(file, variants[0].size, column)
         except ValueError as error:
-            if not skip_invalid:
-                raise ValueError(f"{path}, {error}") from None
-            skipped.append(f"{path}, {error}")
+            raise ValueError(f"{file}: {error}") from error
+        name = file.relative_to(path) if path.is_dir() else file.name
+        for record in _records(lines, variants):
+            try:
+                games.append(_tokens(record, variants))
+                origins.append(f"{name}, {record[0].place}")
+            except ValueError as error:
+                if not skip_invalid:
+                    raise ValueError(f"{file}, {error}") from None
+                skipped.append(f"{file}, {error}")
     if not games:
         raise ValueError(f"no valid game in {skipped[0]}" if skipped else f"{path} holds no games")
     return padded(games), np.array(origins), tuple(skipped)
+
+
+def transcribed(given: Any, variants: Sequence[Variant]) -> Any:
+    """The tokens of one transcript or of a list of them. Anything else is returned as it is."""
+    texts = [given] if isinstance(given, str) else given
+    if not (isinstance(texts, list | tuple) and texts and all(isinstance(x, str) for x in texts)):
+        return given
+    if len(texts) > 1 and all(text.lower() in variants[0].move_index for text in texts):
+        texts = [" ".join(texts)]  # one game's moves
+    return padded([_tokens([parse(text, f"game {i}")], variants) for i, text in enumerate(texts)])
+
+
+def _files(folder: Path) -> list[Path]:
+    shown = (
+        p for p in folder.rglob("*") if p.is_file() and "/." not in f"/{p.relative_to(folder)}"
+    )
+    files = {file: formats.suffix_of(file) in _SUFFIXES for file in sorted(shown)}
+    if others := [file.name for file, known in files.items() if not known]:
+        message = (
+            f"{folder}: {len(others)} files are not read, as their suffix is not a game file's"
+        )
+        warnings.warn(f"{message}; the first is {others[0]}", stacklevel=2)
+    if sum(file.stat().st_size for file, known in files.items() if known) > _MAX_FOLDER_BYTES:
+        raise ValueError(
+            f"{folder} holds more than {_MAX_FOLDER_BYTES >> 20} MiB; read it in parts"
+        )
+    return [file for file, known in files.items() if known]
 
 
 def faults(

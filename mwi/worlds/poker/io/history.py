@@ -39,6 +39,10 @@ class Move:
     least_raise: float
     most_raise: float
     """That anyone could match."""
+    bets: tuple[float, ...]
+    stacks: tuple[float, ...]
+    pot: float
+    """With those bets."""
 
 
 @dataclass
@@ -185,4 +189,7 @@ def _move(seat: int, words: list[str], state: State) -> Move:
         raised_by=raised_to - top,
         least_raise=float(state.min_completion_betting_or_raising_to_amount or top) - top,
         most_raise=min(reach[seat], max(rivals)) - top,
+        bets=tuple(map(float, state.bets)),
+        stacks=tuple(map(float, state.stacks)),
+        pot=float(state.total_pot_amount),
     )

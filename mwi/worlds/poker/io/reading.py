@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import io
-import json
 import tomllib
 from collections.abc import Iterator
 from decimal import Decimal
@@ -14,6 +12,7 @@ import numpy as np
 from jaxtyping import Int, Shaped
 from tqdm.auto import tqdm
 
+from mwi import reading
 from mwi.worlds.base import padded
 from mwi.worlds.poker.io import history, viewing
 from mwi.worlds.poker.vocab import MAX_SEATS
@@ -56,12 +55,18 @@ def read(
 
 def _hands(path: Path) -> Iterator[tuple[Path, str, Any]]:
     """Each hand's fields, or the error that stands in their place."""
+    room = MAX_BYTES
     for file in _files(path):
-        data = file.read_bytes()
-        # The play is ASCII, so a name in some other encoding can be replaced without loss to it.
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
         try:
-            tables = tomllib.loads(text.rstrip("\x1a"), parse_float=Decimal)
+            data = reading.contents(file, MAX_BYTES)
+            text = reading.text(data)
+        except ValueError as error:
+            yield file, "", error
+            continue
+        if (room := room - len(data)) < 0:
+            raise ValueError(f"{path} unpacks to more than {MAX_BYTES >> 20} MiB; read it in parts")
+        try:
+            tables = tomllib.loads(text, parse_float=Decimal)
         except (ValueError, RecursionError, ArithmeticError) as error:
             yield file, "", ValueError(f"it is not PHH, which is TOML: {error}")
             continue
@@ -81,7 +86,7 @@ def _files(path: Path) -> list[Path]:
         files = sorted(
             file
             for file in path.rglob("*")
-            if file.suffix.lower() in SUFFIXES
+            if file.name.lower().removesuffix(".gz").endswith(SUFFIXES)
             and file.is_file()
             and not any(part.startswith(".") for part in file.relative_to(path).parts)
         )
