@@ -11,7 +11,9 @@ from mwi.cli.output import (
     AddFlag,
     Output,
     check_page,
+    column,
     path,
+    read_games,
     skipped,
     whole_number,
 )

@@ -64,4 +64,5 @@ def small_talk(tasks: Collection[str], *more: str) -> str:
     cards = [card for task, card in CARDS.items() if task in tasks]
     examples = [card.examples[index] for index in range(3) for card in cards[:3]]
     first, second, third = [*examples[: 3 - len(more)], *more]
-    return f'Glad to talk, though games are all I know. Try "{first}", "{second}" or "{third}".'
+    tries = f'"{first}", "{second}" or "{third}"'
+    return f"That fits no task of mine, but I am glad to talk. Try {tries}."

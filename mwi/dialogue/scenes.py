@@ -46,7 +46,7 @@ class Scene:
 
     def holds(self, seen: Rows) -> dict[str, Bool[np.ndarray, " *batch"]]:
         """For each value of each aspect."""
-        found, measures = {}, self.measure(self.state(seen))
+        found, measures = dict[str, np.ndarray](), self.measure(self.state(seen))
         for (first, second), x, (low, high) in zip(
             ASPECTS.values(), measures, self.cuts, strict=True
         ):
@@ -85,7 +85,8 @@ class Scene:
 
 
 def _box(*ends: tuple[float, float]) -> Callable[[np.random.Generator, int], Rows]:
-    return lambda rng, n: rng.uniform(*np.transpose(ends), (n, len(ends)))
+    low, high = np.transpose(ends)
+    return lambda rng, n: rng.uniform(low, high, (n, len(ends)))
 
 
 def _poles(rng: np.random.Generator, n: int) -> Rows:

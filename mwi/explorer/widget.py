@@ -95,7 +95,7 @@ class Explorer(anywidget.AnyWidget):
         }
         for output in ({"text/html": _STILL_OR_LIVE, "text/plain": ""}, still):
             display(output, raw=True)
-        data, metadata = self._repr_mimebundle_()  # type: ignore[misc]
+        data, metadata = self._repr_mimebundle_()
         display(data, metadata=metadata, raw=True)
 
     def _after(self, settings: dict[str, Any], click: tuple[str, int] | None = None) -> str:
@@ -196,5 +196,7 @@ def explore(
         raise ValueError("probe= goes with games of Othello")
     if circuit is None and corrupt is not None:
         raise ValueError("corrupt= goes with circuit=")
-    panel = circuit and CircuitPanel(loaded, circuit, corrupt, len(prompts.fitted(loaded, games)))
+    panel = None
+    if circuit is not None:
+        panel = CircuitPanel(loaded, circuit, corrupt, len(prompts.fitted(loaded, games)))
     return Explorer(view(loaded, games, source, probe, direction, panel), settings)

@@ -73,12 +73,12 @@ def _system(name: str) -> Equations:
         pools=() if clamp_alone else system.get("pools", ()),
     )
     found = Equations(name, species, system["initial"], program, scales)
-    annotate(found, annotations().get(name, {}))
+    annotate(found, annotated().get(name, {}))
     return found
 
 
 @cache
-def annotations() -> dict[str, dict[str, Any]]:
+def annotated() -> dict[str, dict[str, Any]]:
     """Each gene network's names and reactions, as its BioModels entry has them."""
     return ANNOTATIONS.read_json(ANNOTATIONS_FILE)["networks"]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -137,5 +136,5 @@ def _places(nodes: set[str]) -> dict[str, tuple[float, float]]:
     return places
 
 
-def _numbers(node: str) -> Sequence[int]:
+def _numbers(node: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", node)]

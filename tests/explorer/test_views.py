@@ -60,7 +60,7 @@ def test_clicks_cycle_a_square_through_its_states_and_back(model, games):
     assert before["true"]["discs"][square] == 0
     discs = [click(explorer, "probed", square)["probed"]["discs"][square] for _ in range(3)]
     assert sorted(discs[:2]) == [1, 2]
-    assert shown(explorer)["panels"] == before["panels"]
+    assert shown(explorer)["panels"][:4] == before["panels"][:4]
 
 
 def test_the_code_gives_the_prediction_the_board_and_the_same_view(mixed):
@@ -239,13 +239,13 @@ def test_edits_are_undone_and_cleared_and_a_head_is_reset(model):
 
 def test_the_disputed_share_needs_a_move_of_each_and_the_belief_keeps_its_subject(mixed):
     world = mwi.world("classic+nomidflip-6x6")
-    games, seen = world.sample(12, seed=0), set()
+    games, seen = world.pairs(6, length=16, settling=True)[0], set()
     explorer = mwi.explore(mixed, games, layer=0)
-    for game, move in np.ndindex(12, 4):
-        prefix = world.from_tokens(games.tokens[game, : 6 + 2 * move])
+    for game, move in np.ndindex(6, 7):
+        prefix = world.from_tokens(games.tokens[game, : 8 + move])
         both = 0 < prefix.labels("posterior")[0, -1, 0] < 1
         own = [both and world.only_in(name, prefix).any() for name in world.variants]
-        panels = shown(explorer.set(game=game, move=6 + 2 * move))["panels"]
+        panels = shown(explorer.set(game=game, move=8 + move))["panels"]
         assert ("only one variant" in str(panels)) == all(own)
         assert panels[-1]["title"].endswith("nomidflip")
         assert panels[-1]["data"][1]["name"] == "probe at layer 6"

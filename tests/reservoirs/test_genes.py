@@ -51,7 +51,7 @@ def test_a_built_in_networks_reactions_add_up_to_its_rates(name):
         with system.without(system.reactions.keys() - {reaction}):
             total += system(x) - left
     torch.testing.assert_close(total, system(x), rtol=1e-7, atol=1e-9)
-    assert (left != system(x)).any()
+    assert (left != system(x)).any() == bool(system.reactions) == (name != "tyson1991")
 
 
 def test_genes_are_knocked_out_and_shown_by_name():

@@ -62,6 +62,7 @@ class Grid:
     spans: list[Span]
     bytes_per_token: int
     """Of one point's activations."""
+    unit_names: dict[str, str]
 
     @property
     def points(self) -> list[Point]:
@@ -123,7 +124,14 @@ class Grid:
                 (layer, span, head) for (layer, head), span in product(pairs, range(len(spans)))
             )
         cells = [Cell(points[layer], span, unit) for layer, span, unit in order]
-        return cls(site, axes, cells, spans, max(each[0, 0].nbytes for each in acts))
+        return cls(
+            site,
+            axes,
+            cells,
+            spans,
+            max(each[0, 0].nbytes for each in acts),
+            sites.unit_names(model),
+        )
 
 
 def _points(model: Hookable, over: str, site: str | None) -> tuple[str, list[Point]]:

@@ -29,8 +29,10 @@ def estimates(
     graph, served = Graph.of(engine), metric.batches
 
     def embedded(batch: Batch, share: float) -> Tensor:
-        pair = (engine.embedded(each.tokens) for each in (replace(batch, text=corrupt), batch))
-        return torch.lerp(*pair, share)
+        start, end = (
+            engine.embedded(each.tokens) for each in (replace(batch, text=corrupt), batch)
+        )
+        return torch.lerp(start, end, share)
 
     # The metric may tie the games together, so its slope needs the outputs of all the batches.
     pulls = {}

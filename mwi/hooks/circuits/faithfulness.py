@@ -162,7 +162,10 @@ def faithfulness(
     tester = _Tester(model, clean, corrupt, metric, replacement, seed)
     kept = numbers_in(tester.graph, circuit)
     gains = tester.gains([kept, tester.random[: len(kept)]])
-    axes = {"arm": ["circuit", "random edges"], "edges": [len(kept)]}
+    axes: dict[str, Sequence[str | int]] = {
+        "arm": ["circuit", "random edges"],
+        "edges": [len(kept)],
+    }
     table = stats.table(gains, tester.gap[:, None], axes)
     return Faithfulness(table, float(tester.full.mean()), float(tester.empty.mean()), replacement)
 
@@ -232,7 +235,7 @@ def faithfulness_curve(
         curves = (gained / gap[:, None]).reshape(len(gap), 3, -1)
         return np.trapezoid(np.hstack([curves[:, ::2], abs(1 - curves[:, 1:])]), shares)
 
-    table = stats.table(gains, tester.gap[:, None], {"arm": [*rankings], "size": shares})
+    table = stats.table(gains, tester.gap[:, None], {"arm": [*rankings], "size": shares.tolist()})
     table.insert(2, "edges", counts * len(rankings))
     axes = {"measure": ["CPR", "CMD"], "arm": ["scores", "random edges"]}
     return FaithfulnessCurve(

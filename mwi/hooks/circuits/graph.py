@@ -108,7 +108,7 @@ class Graph:
 
     def numbers(self, given: Iterable[Any]) -> list[int]:
         """Of edges by name; or of all the edges among some heads, the MLPs and the two ends."""
-        items = [given] if isinstance(given, str) else list(given)
+        items: list[Any] = [given] if isinstance(given, str) else list(given)
         if all(isinstance(item, str) for item in items):
             for name in items:
                 if name not in self._numbers:

@@ -195,7 +195,7 @@ def effects(grid: Grid, values: Tensor, before: Values, source: float) -> Effect
     count_aloud(values)
     shape = [len(axis) for axis in grid.axes.values()]
     return Effects(
-        values.unflatten(1, shape), grid.axes, grid.site, before, source, sites.unit_names(model)
+        values.unflatten(1, shape), grid.axes, grid.site, before, source, grid.unit_names
     )
 
 

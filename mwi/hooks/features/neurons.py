@@ -162,7 +162,7 @@ def _top(model: Hookable, text: Prompts, values: Tensor, n: int) -> Panel:
     rows = []
     for flat in values.flatten().nan_to_num(-torch.inf).topk(min(n, int(text.mask.sum()))).indices:
         game, pos = divmod(int(flat), values.shape[1])
-        row = {"game": game, "pos": pos, "value": float(values[game, pos])}
+        row: dict[str, Any] = {"game": game, "pos": pos, "value": float(values[game, pos])}
         if not text.tokens.is_floating_point():
             tokens = text.tokens[game, : pos + 1][text.mask[game, : pos + 1]][-_CONTEXT:].tolist()
             rows.append(

@@ -129,6 +129,9 @@ def _equations(name: str, system: Any, model: Any) -> Equations:
     known |= {sid: build.leaf("state", index) for index, sid in enumerate(species)}
     reactions = [reaction.getId() for reaction in model.reactions]
 
+    def gates_of(ids: list[str]) -> dict[str, int]:
+        return {sid: build.leaf("state", len(species) + index) for index, sid in enumerate(ids)}
+
     def rates(gates: Mapping[str, int]) -> list[int]:
         for rule in system.assignments:
             value = evaluate(known, rule.variable, rule.math, time)
@@ -143,12 +146,15 @@ def _equations(name: str, system: Any, model: Any) -> Equations:
         for sid in sizes
         if sid in ruled or (sid in known and build.number(known[sid]) is None)
     )
-    gates = {sid: build.leaf("state", len(species) + index) for index, sid in enumerate(reactions)}
+    # A reaction that changes no species, as where rate rules do the work, cannot be knocked out.
+    used = build.program(rates(gates_of(reactions))).steps
+    read = {step[1] - len(species) for step in used if step[0] == "state"}
+    reactions = [sid for index, sid in enumerate(reactions) if index in read]
     found = Equations(name, species, initial, program)
     found.annotate(
         [_name(model, sid) for sid in species],
         {sid: _name(model, sid) for sid in reactions},
-        build.program([*rates(gates), *[zero] * len(gates)]),
+        build.program([*rates(gates_of(reactions)), *[zero] * len(reactions)]),
     )
     if translate.without_formula and not found(found.initial).isfinite().all():
         _refuse(("function without a formula", each) for each in sorted(translate.without_formula))

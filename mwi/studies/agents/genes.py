@@ -24,7 +24,7 @@ def panels(records: Sequence[Record]) -> Iterator[Panel]:
     for (task, name), runs in groups.items():
         place, species = {"task": task, "reservoir": name}, runs[0].species
         lost = np.array([run.arrays["lost"] for run in runs])
-        names = runs[0].names or networks.annotations().get(name, {}).get("species_names", [])
+        names = runs[0].names or networks.annotated().get(name, {}).get("species_names", [])
         names = names if len(names) == len(species) else species
         table = stats.means(lost, {"hold": HOLDS, "species": species})
         losses.append(table.assign(**place, name=names * len(HOLDS)))

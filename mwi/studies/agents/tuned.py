@@ -20,7 +20,7 @@ from mwi.studies.agents.runs import Run
 from mwi.studies.runner import run_jobs
 
 SHIPPED = AGENTS / "tuned.safetensors"
-CANDIDATES = [
+CANDIDATES: list[tuple[tuple[str, float], ...]] = [
     (("gamma", gamma), ("learning_rate", rate), ("freeze_after", 5))
     for gamma, rate in [(0.9, 0.002), (0.95, 0.004), (0.99, 0.004)]
 ]

@@ -42,7 +42,8 @@ class Settings:
                 wanted = "from 0 to 1" if most == 1 else "finite, and 0 or more"
             if not fits and (name, value) != ("freeze_after", None):
                 raise ValueError(f"{name} is {value!r}; it must be {wanted}")
-        made = cls(**{k: v if k in _COUNTS else float(v) for k, v in changes.items()})
+        typed: dict[str, Any] = {k: v if k in _COUNTS else float(v) for k, v in changes.items()}
+        made = cls(**typed)
         if made.minibatch < 2 or made.rollout % made.minibatch or made.rollout > _MAX_ROLLOUT:
             raise ValueError(
                 f"a rollout of n_envs times n_steps is {made.rollout:,} steps; it must be at most "
