@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 import time
+from base64 import b64encode
 from pathlib import Path
 
 import nbformat
@@ -28,9 +29,10 @@ def kept(output: nbformat.NotebookNode, page: Page) -> bool:
     if FIGURE in data:
         output.data = {"image/png": page.evaluate(DRAW, data[FIGURE]).partition(",")[2]}
         output.data["text/plain"] = "<figure>"
-    if WIDGET in data or "mwi-still" in data.get("text/html", ""):  # its still is kept
-        return False
-    return output.get("name") != "stderr"
+    if "mwi-still" in data.get("text/html", ""):
+        page.evaluate("html => { document.body.innerHTML = html }", data.pop("text/html"))
+        data["image/png"] = b64encode(page.locator(".mwi-still").screenshot()).decode()
+    return WIDGET not in data and output.get("name") != "stderr"
 
 
 with sync_playwright() as playwright, tempfile.TemporaryDirectory() as scratch:

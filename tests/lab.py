@@ -12,7 +12,7 @@ import time
 import nbformat
 from playwright.sync_api import sync_playwright
 
-PATIENCE = 180_000  # ms: the first cell imports torch, and may compile kernels
+PATIENCE = 120_000  # ms: the first cell imports torch, and may compile kernels
 
 
 @contextlib.contextmanager

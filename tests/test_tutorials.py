@@ -35,7 +35,8 @@ def test_a_tutorial_runs(path, tmp_path, monkeypatch):
         for cell in code_cells(path):
             with capture_output() as captured:
                 shell.run_cell(cell.source).raise_error()
-            drawn = sum("application/vnd.plotly.v1+json" in out.data for out in captured.outputs)
+            marks = ("application/vnd.plotly.v1+json", "mwi-still")
+            drawn = sum(any(mark in str(out.data) for mark in marks) for out in captured.outputs)
             assert drawn == sum("image/png" in out.get("data", {}) for out in cell.outputs)
     finally:
         shell.reset()

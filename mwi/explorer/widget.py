@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import anywidget
 import traitlets
+from jinja2 import Template
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -35,11 +36,9 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 _GAMES, _EPISODES, _STEPS = 20, 4, 500
-_FIGURE = "application/vnd.plotly.v1+json"
-_STILL_OR_LIVE = """<style class="mwi-still">
-.jp-OutputArea-child:has(.mwi-still) + :has(+ * .mwi-explorer),
-.jp-OutputArea-child:has(.mwi-still) + * + :not(:has(.mwi-explorer)) { display: none; }
-</style>"""
+_STILL = Path(__file__).with_name("still.html").read_text(encoding="utf-8")
+_CSS = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
+_CSS += Path(pages.__file__).with_name("table.css").read_text(encoding="utf-8")
 _COLOURS = ("MODEL", "TRUTH", "WRONG", "EDIT", "BLACK", "WHITE", "INK", "BOARD", "GRID")
 
 
@@ -47,8 +46,7 @@ class Explorer(anywidget.AnyWidget):
     """What `explore` returns. A notebook shows it as the last value of a cell."""
 
     _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
-    _css = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
-    _css += Path(pages.__file__).with_name("table.css").read_text(encoding="utf-8")
+    _css = _CSS
     _theme = traitlets.Dict(
         {
             "colours": {name.lower(): getattr(theme, name) for name in _COLOURS},
@@ -89,12 +87,12 @@ class Explorer(anywidget.AnyWidget):
         """A still goes first. JupyterLab shows it only where the live view is not there."""
         from IPython.display import display
 
-        still = {
-            _FIGURE: json.loads(self.plot().to_json()),
-            "text/plain": "<a still of the explorer>",
-        }
-        for output in ({"text/html": _STILL_OR_LIVE, "text/plain": ""}, still):
-            display(output, raw=True)
+        still = Template(_STILL, autoescape=True).render(
+            panels=json.loads(self._scene)["panels"],
+            css=_CSS.replace(".mwi-explorer", ".mwi-still"),
+            colours=self._theme["colours"],
+        )
+        display({"text/html": still, "text/plain": "<a still of the explorer>"}, raw=True)
         data, metadata = self._repr_mimebundle_()
         display(data, metadata=metadata, raw=True)
 

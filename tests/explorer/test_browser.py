@@ -150,9 +150,7 @@ def test_in_a_narrow_window_the_charts_fit_and_stand_near_their_sliders(page, fo
         slider = explorer.locator("[name=move], [name=step]").bounding_box()
         charts = explorer.locator(".charts").bounding_box()
         assert charts["y"] + charts["height"] - slider["y"] < 800
-    assert page.locator(".jp-OutputArea .js-plotly-plot:visible").count() == (
-        page.locator(".mwi-explorer .js-plotly-plot").count()
-    )
+    assert page.locator(".mwi-still:visible").count() == 0
 
 
 def test_a_restart_is_shown_and_a_reopened_notebook_has_stills(page, folder):
@@ -160,7 +158,7 @@ def test_a_restart_is_shown_and_a_reopened_notebook_has_stills(page, folder):
     page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     widget(page, 0).get_by_text("has stopped").wait_for()
     page.reload()
-    page.locator(".jp-OutputArea .js-plotly-plot >> nth=2").wait_for()
+    page.locator(".mwi-still:visible >> nth=2").wait_for()
     page.get_by_text("Error displaying widget").first.wait_for(state="attached")
     assert page.locator(":text('Error displaying widget'):visible").count() == 0
     page.screenshot(path=folder / "reopened.png")

@@ -27,7 +27,8 @@ MEANINGS = {
     "explained_variance": "the share of the activations' variance that the dictionary rebuilds",
     "loss_recovered": "1 if the rebuilt stream predicts as well as the true one, and 0 for zeros",
 }
-SAE: dict[str, Any] = {"units": 1024, "k": 48, "samples": 2_500_000}
+SAE: dict[str, Any] = {"units": 512, "k": 80, "samples": 3_000_000, "rate": 0.01}
+"""The best of fourteen settings, tried on games that neither split has."""
 _GAMES_TO_SPLICE = 200
 
 
