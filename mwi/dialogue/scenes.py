@@ -73,7 +73,8 @@ class Scene:
                 seen = seen[fits]
             else:
                 dropped.append(value)
-        return seen[0], dropped
+        holds = self.holds(seen)  # where the speed is left open, an ordinary one is best
+        return seen[np.argmin(holds["slow"] | holds["fast"])], dropped
 
     def other_way(self, seen: Rows, seed: int) -> tuple[Rows, list[str]]:
         if self.symmetric:

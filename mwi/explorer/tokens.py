@@ -332,7 +332,8 @@ class Tokens(View):
             if self.world.probs_hold_for(games):
                 exact = self.world.next_token_probs(games)[0, -1]
                 series["truth"] = np.pad(exact, (0, len(run.probs) - len(exact))), theme.TRUTH
-        top = np.argsort(-sum(probs for probs, _ in series.values()))[:_SHOWN_TOKENS]
+        summed = np.sum([probs for probs, _ in series.values()], 0)
+        top = np.argsort(-summed)[: np.clip((summed > 1e-3).sum(), 2, _SHOWN_TOKENS)]
         shown = {name: (probs[top], colour) for name, (probs, colour) in series.items()}
         return chart("the next token", self._names(top.tolist()), shown)
 

@@ -134,10 +134,12 @@ def chart(
         }
         for name, (values, colour) in series.items()
     ]
-    across = {
+    across: dict[str, Any] = {
         "title": {"text": x_title, "font": {"size": 12}},
         "type": "category" if named else "linear",
     }
+    if not named and len(x) < 8:
+        across["dtick"] = 1
     axes = {"xaxis": {**across, "automargin": True, "zeroline": False}, "yaxis": {"range": y_range}}
     return {"kind": "chart", "title": title, "hint": hint, "data": data, "layout": axes}
 

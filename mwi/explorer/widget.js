@@ -138,6 +138,14 @@ function plotly(model, asked) {
   return shared.promise;
 }
 
+// Bars with long names lie on their side, where the names can be read.
+function upright({ data, layout }) {
+  if (data[0].type !== "bar" || data[0].x.every((name) => name.length <= 10)) return [data, layout];
+  const turned = data.map((series) => ({ ...series, x: series.y, y: series.x, orientation: "h" }));
+  const yaxis = { type: "category", autorange: "reversed", automargin: true, dtick: 1, tickfont: { size: 10 } };
+  return [turned, { xaxis: layout.yaxis, yaxis, height: Math.max(190, 60 + 14 * data[0].x.length) }];
+}
+
 function drawControl(control, send) {
   const shown = make("output");
   const input = control.options
@@ -204,8 +212,9 @@ function render({ model, el }) {
     wanted().forEach((panel, i) => {
       const figure = charts.children[i] ?? charts.appendChild(make("figure", {}, make("figcaption"), make("small"), make("div")));
       [figure.children[0].textContent, figure.children[1].textContent, figure.style.width] = [panel.title, panel.hint, `${width}px`];
-      const size = { width, height: 190, font: { ...layout.font, size: 11 }, margin: { l: 40, r: 12, t: 24, b: 32 }, showlegend: panel.data.length > 1, template: undefined };
-      Plotly.react(figure.lastChild, panel.data, structuredClone({ ...layout, ...panel.layout, ...size }), { displayModeBar: false });
+      const size = { width, height: 190, font: { ...layout.font, size: 11 }, legend: { ...layout.legend, xref: "container", itemwidth: 30 }, margin: { l: 40, r: 12, t: 24, b: 32 }, showlegend: panel.data.length > 1, template: undefined };
+      const [data, axes] = upright(panel);
+      Plotly.react(figure.lastChild, data, structuredClone({ ...layout, ...size, ...axes }), { displayModeBar: false });
     });
   }
 

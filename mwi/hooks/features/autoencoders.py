@@ -84,6 +84,7 @@ def train_sae(
         d_in=acts.shape[1],
         d_sae=units,
         k=k,
+        use_sparse_activations=acts.is_cpu,  # a third faster there
         normalize_activations="expected_average_only_in",
     )
     schedule = import_module("sae_lens.config").SAETrainerConfig(
@@ -99,7 +100,10 @@ def train_sae(
         torch.default_generator.manual_seed(seed)
         sae = lens.TopKTrainingSAE(shape)
         sae.cfg.metadata.hook_name = point.name
-        return lens.SAETrainer(schedule, sae, _shuffled(acts)).fit().eval().requires_grad_(False)
+        lens.SAETrainer(schedule, sae, _shuffled(acts)).fit()
+    sae.cfg.use_sparse_activations = False
+    sae.activation_fn = sae.get_activation_fn()
+    return sae.eval().requires_grad_(False)
 
 
 def load_sae(model: str | os.PathLike[str]) -> Any:

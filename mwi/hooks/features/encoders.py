@@ -47,7 +47,9 @@ def random_directions(n_units: int, width: int, seed: int) -> Encoder:
 def _applied(dictionary: Any, method: Callable[[Any], Any], rows: Tensor) -> Tensor:
     like = next(dictionary.parameters(), rows) if isinstance(dictionary, torch.nn.Module) else rows
     given = rows.numpy() if hasattr(dictionary, "fit") else rows.to(like)
-    found = edits.finite(method(given), "the dictionary's output").cpu().float()
+    found = method(given)
+    found = found.to_dense() if isinstance(found, Tensor) else found
+    found = edits.finite(found, "the dictionary's output").cpu().float()
     if found.ndim != 2 or len(found) != len(rows):
         raise ValueError(
             f"the dictionary made {[*rows.shape]} into {[*found.shape]}, not [n, unit]"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -27,8 +28,8 @@ MEANINGS = {
     "explained_variance": "the share of the activations' variance that the dictionary rebuilds",
     "loss_recovered": "1 if the rebuilt stream predicts as well as the true one, and 0 for zeros",
 }
-SAE: dict[str, Any] = {"units": 512, "k": 80, "samples": 3_000_000, "rate": 0.01}
-"""The best of fourteen settings, tried on games that neither split has."""
+SAE: dict[str, Any] = {"units": 4096, "k": 32, "samples": 2_000_000, "rate": 0.008}
+_UNTRAINED_SAMPLES = 300_000
 _GAMES_TO_SPLICE = 200
 
 
@@ -85,8 +86,8 @@ def _probe(task: DictionaryTask) -> encoders.Encoder:
     return lambda x: probe(x).softmax(-1).flatten(1)
 
 
-def _sae(task: DictionaryTask) -> Any:
-    return train_sae(task.model, task.games, layer=task.layer, site=task.site, **SAE)
+def _sae(task: DictionaryTask, **changes: int) -> Any:
+    return train_sae(task.model, task.games, layer=task.layer, site=task.site, **SAE | changes)
 
 
 BUILT_IN = {
@@ -94,7 +95,9 @@ BUILT_IN = {
     "random": Entry(
         lambda task: encoders.random_directions(1024, task.model.cfg.d_model, 0), "floor"
     ),
-    "SAE, untrained model": Entry(_sae, "floor", untrained=True),
+    "SAE, untrained model": Entry(
+        partial(_sae, samples=_UNTRAINED_SAMPLES), "floor", untrained=True
+    ),
     "PCA": Entry(_principal_components),
     "neurons": Entry(lambda task: "neurons"),
     "SAE": Entry(_sae),

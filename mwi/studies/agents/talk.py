@@ -95,9 +95,10 @@ def situations_met(split: str) -> pd.DataFrame:
     table, route, met = table[table["split"] == split], routing.router("embedding"), []
     for seed, row in enumerate(table.to_dict("records")):
         scene, wanted = SCENES[row["task"]], situations.read(row["message"], row["task"])
+        drawn = scene.observed(scene.draw(np.random.default_rng(seed), 100)[0])
         designed, random = (
-            all(scene.holds(scene.design(each, seed)[0])[row[a]] for a in ASPECTS if row[a])
-            for each in (wanted, {})
+            all(scene.holds(seen)[row[aspect]] for aspect in ASPECTS if row[aspect])
+            for seen in (scene.design(wanted, seed)[0], drawn)
         )
         met.append(
             [designed, designed and route(row["message"], CARDS).task == row["task"], random]
