@@ -30,5 +30,5 @@ def table(track: str) -> str:
 text = PAGE.read_text("utf-8")
 for track in TRACKS:
     between = rf"(?s)(?<=<!-- {track} -->\n).*?(?=<!-- end -->)"
-    text = re.sub(between, f"\n{table(track)}\n", text)
+    text = re.sub(between, f"\n{table(track)}\n", text, count=1)
 write_bytes(PAGE, text.encode())

@@ -20,6 +20,8 @@ TURN = random_basis(12, 12, 7)
     ("site", "pos"), [("resid_post", -1), ("resid_mid", -1), ("resid_post", 1), ("mlp_out", -1)]
 )
 def test_a_swap_equals_a_plain_hook_on_each_pair_alone(family, site, pos):
+    if (family, site) == ("bert", "resid_mid"):
+        pytest.skip("BERT's norms come after its layers, so it has no such site")
     alone, basis = Alone(family), random_basis(D, 3, 0)
     model = mwi.wrap(alone.module)
     texts = mwi.prompts(model, encoded(BASE, "left")), mwi.prompts(model, SOURCE)

@@ -30,7 +30,7 @@ def test_shipped_models_meet_their_targets_on_fresh_games(name, alpha, board, re
     assert mwi.score_edits(model, probe, games).error_removed >= removed
 
 
-OTHELLO = [name for name in shipped() if name != "holdem"]
+OTHELLO = [name for name in shipped() if not name.startswith("holdem")]
 
 
 @pytest.mark.parametrize("name", [name for name in OTHELLO if not name.startswith("classic-")])
