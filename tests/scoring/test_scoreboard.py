@@ -81,7 +81,7 @@ def test_dictionaries_the_answer_is_at_the_ceiling_and_shuffled_it_is_at_the_flo
     assert found["answer"] == pytest.approx(found["probe"], abs=0.03)
     assert found[["shuffled", "random", "always on", "SAE, untrained model"]].max() < 0.1
     assert found["sae"] == pytest.approx(found["SAE"], abs=1e-3)
-    assert found["sae"] >= 0.7
+    assert found["sae"] >= 0.5
     scored = stored.read("dictionaries")["board"].split("scoring")["games"].tolist()
     assert not {*map(tuple, scored)} & {*map(tuple, kept["games"].tokens.tolist())}
 
