@@ -28,6 +28,8 @@ returns = tables["returns"]
 wide(returns[returns["reservoir"].isin(networks.PAPER)], "reservoir", "task", 0)
 wide(returns[~returns["reservoir"].isin(networks.PAPER)], "reservoir", "task", 0)
 wide(tables["biology"], "control", "task", 0)
+wide(tables["tuned biology"], "control", "policy", 0)
+print(tables["tuned returns"].round(3).to_string(index=False), end="\n\n")
 print(tables["controls"].groupby("control")["verdict"].value_counts(), end="\n\n")
 for _, agreement in tables["agreement"].groupby("measure"):
     wide(agreement, "pairs", "task", 2)
@@ -36,14 +38,14 @@ for name in ("properties", "sign test", "contingency", "primitives"):
 lost = tables["knock-outs"].query("task == 'CartPole-v1'")
 print((lost["value"] > 100).groupby(lost["hold"]).agg(["sum", "size"]), end="\n\n")
 show(
-    ["Task", "Reservoir", "Steps", "Held-out return", "While exploring", "Random"],
+    ["Task", "Reservoir", "Steps", "Held-out return", "Sampling", "Random"],
     (
         [
             r.task,
             r.reservoir,
             f"{r.steps:,}",
             f"{r.value:z,.0f} ({r.low:z,.0f} to {r.high:z,.0f})",
-            f"{r.training:z,.0f}",
+            f"{r.sampled:z,.0f}",
             f"{r.random:z,.0f}",
         ]
         for r in tables["agents"].itertuples()
