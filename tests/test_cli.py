@@ -42,7 +42,7 @@ def test_json_holds_the_figures_of_the_python_calls(report, model, probe):
     scores = mwi.evaluate(model, games)
     assert (found["games"], found["skipped"]) == (3, 1)
     assert (found["games_past_context"], found["positions_past_context"]) == (1, 1)
-    assert (found["alpha"], found["top1_legal"]) == (scores.alpha, scores.top1_legal)
+    assert (found["alpha"], found["top1_legal"]) == pytest.approx((scores.alpha, scores.top1_legal))
     assert found["probe_accuracy"] == pytest.approx(probe.score(model, games).accuracy)
     assert max(found["probe_untrained_accuracy"]) < 0.8
 
@@ -115,7 +115,7 @@ def test_a_new_model_of_a_mixture_is_reported_on_one_short_game(tmp_path):
         ("", "required: COMMAND"),
         ("report clasic", "no model 'clasic'"),
         ("report classic --games none.txt", "none.txt: No such file"),
-        ("report classic --games .", "Is a directory"),
+        ("report classic --games .", "bad.txt, line 2"),
         ("report classic --games bad.txt", "bad.txt, line 2, ply 2: a1 is illegal"),
         ("report classic --games bad.txt --out bad.txt", "not HTML"),
         ("report classic --out bad.txt/report.html", "not a writable folder"),

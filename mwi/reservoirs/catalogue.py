@@ -68,7 +68,7 @@ def reservoir(
         found = (isinstance(source, str) and networks.built_in(source)) or _file(
             source, ignore_events
         )
-    if not (finite := found(found.initial).isfinite()).all():
+    if not (finite := found(found.initial[None])[0].isfinite()).all():
         first = found.species[int(finite.byte().argmin())]
         raise ValueError(
             f"in {found.name}, the rate of {first} is NaN or infinite at the initial state; look "

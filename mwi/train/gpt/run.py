@@ -7,7 +7,7 @@ import math
 import os
 import shlex
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
@@ -106,16 +106,17 @@ def train_model(
         origin |= {"revision": start.card["revision"] + 1, "earlier_commands": earlier}
 
     name = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    with (
-        distributed.joined(inputs.usable_device(name, "train")) as own_device,
-        folder.locked() if distributed.leads() else nullcontext(),
-    ):
-        if (out / checkpoint.CARD_FILE).exists():  # another process has just finished
-            folder.require_same_run(card := checkpoint.read_card(out))
-            return card
+    with ExitStack() as held:
+        own_device = held.enter_context(distributed.joined(inputs.usable_device(name, "train")))
+        # Bad settings are refused here, before the lock makes a folder.
         trainer = Trainer(recipe, world, seed, own_device, fitted)
         if start is not None:
             _go_on_from(start, trainer)
+        if distributed.leads():
+            held.enter_context(folder.locked())
+        if (out / checkpoint.CARD_FILE).exists():  # another process has just finished
+            folder.require_same_run(card := checkpoint.read_card(out))
+            return card
         seconds = _train(trainer, folder)
         if distributed.leads():
             weights, notes = _as_stored(trainer, half), start.card["notes"] if start else []

@@ -89,7 +89,9 @@ def test_a_finished_run_is_kept_and_can_be_built_on(tmp_path):
     assert mwi.train_model("classic-6x6", tmp_path / "a", steps=60, **QUICK) == first
     with pytest.raises(ValueError, match="whose steps is 60, not 61"):
         mwi.train_model("classic-6x6", tmp_path / "a", steps=61, **QUICK)
-    assert json.loads((tmp_path / "a/card.json").read_text()) == first
+    stored = json.loads((tmp_path / "a/card.json").read_text())
+    assert stored.pop("digest")
+    assert stored == first
 
     more = {"steps": 60, "init": tmp_path / "a", **QUICK}
     with pytest.raises(ValueError, match="repeat the games"):

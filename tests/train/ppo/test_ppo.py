@@ -18,7 +18,8 @@ from mwi.train.ppo.settings import Settings
 from mwi.train.resume import SNAPSHOT_FILE
 from tests.sbml import document, write
 
-SMALL = Settings(n_envs=4, n_steps=64, epochs=2, minibatch=64)
+FEW = {"n_envs": 4, "n_steps": 64, "epochs": 2, "minibatch": 64}
+SMALL = Settings(**FEW)
 
 
 class Ticking(gym.Env):
@@ -44,9 +45,8 @@ for limit in (True, False):
     gym.register(f"Ticking{limit}-v0", Ticking, kwargs={"limit": limit})
 
 
-@pytest.fixture
-def small(monkeypatch):
-    monkeypatch.setattr(run, "Settings", lambda: SMALL)
+def train_small(*args, **options):
+    return mwi.train_agent(*args, settings=FEW, **options)
 
 
 @pytest.mark.parametrize("limit", [True, False])
@@ -92,7 +92,7 @@ def test_the_gradient_is_autograds_of_the_ppo_loss(source, task):
         new = (normal.log_prob(actions) + np.log(2 * np.pi) / 2).sum(1)
     ratio, gains = (new - old).exp(), (gains - gains.mean()) / (gains.std() + 1e-8)
     loss = -torch.min(gains * ratio, gains * ratio.clamp(0.8, 1.2)).mean()
-    loss = loss + 0.5 * (policy.value(seen) - returns).square().mean()
+    loss = loss + 0.5 * (policy.critic(policy._encode(seen))[:, 0] - returns).square().mean()
     trained = [p for p in policy.parameters() if p.requires_grad]
     slopes = torch.autograd.grad(loss, trained, materialize_grads=True)
     expected = torch.cat([slope.flatten() for slope in slopes]).numpy()
@@ -125,14 +125,14 @@ def test_rewards_are_divided_by_the_deviation_of_the_discounted_return():
 
 
 @pytest.mark.parametrize("kind", ["system", "random control", "module"])
-def test_training_never_changes_the_dynamics(kind, small, tmp_path):
+def test_training_never_changes_the_dynamics(kind, tmp_path):
     module = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
     grn = {
         "system": lambda: mwi.reservoir("almeida2019"),
         "random control": lambda: mwi.reservoir("random-3"),
         "module": lambda: mwi.reservoir(module, mean=[0] * 3, deviation=[1] * 3, signed=True),
     }[kind]()
-    mwi.train_agent(grn, "CartPole-v1", tmp_path, steps=600, seed=1)
+    train_small(grn, "CartPole-v1", tmp_path, steps=600, seed=1)
     agent = mwi.load_agent(tmp_path, function=module if kind == "module" else None)
     start, x = (
         Policy(grn, agent.spaces, seed=1),
@@ -152,13 +152,13 @@ def test_an_agent_learns_and_reloads_with_its_statistics(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["agent.safetensors"]
 
 
-def test_an_agent_outlives_its_sbml_file(small, tmp_path):
+def test_an_agent_outlives_its_sbml_file(tmp_path):
     made = document(
         {"A": 1, "B": 2},
         [({}, {"A": 1}, "1 / (1 + B^2)"), ({"A": 1}, {"B": 1}, "A"), ({"B": 1}, {}, "B")],
     )
     path = write(made, tmp_path / "mine.xml")
-    mwi.train_agent(path, "Pendulum-v1", tmp_path / "run", steps=256)
+    train_small(path, "Pendulum-v1", tmp_path / "run", steps=256)
     grn = mwi.reservoir(path)
     path.unlink()
     agent = mwi.load_agent(tmp_path / "run")
@@ -166,8 +166,8 @@ def test_an_agent_outlives_its_sbml_file(small, tmp_path):
     assert torch.equal(agent.reservoir([3.0, 4.0]), grn([3.0, 4.0]))
 
 
-def test_a_function_has_to_be_given_again(small, tmp_path):
-    mwi.train_agent(mwi.reservoir(bent, initial=[1, 2]), "Blackjack-v1", tmp_path, steps=256)
+def test_a_function_has_to_be_given_again(tmp_path):
+    train_small(mwi.reservoir(bent, initial=[1, 2]), "Blackjack-v1", tmp_path, steps=256)
     assert mwi.load_agent(tmp_path, function=bent).act((14, 10, 0)) in (0, 1)
     with pytest.raises(ValueError, match="pass it as function="):
         mwi.load_agent(tmp_path)
@@ -198,12 +198,10 @@ def test_a_killed_run_resumes_and_another_run_is_refused(tmp_path, capsys):
     assert card["reward_statistics"][0] == pytest.approx(card["steps"])
 
 
-def test_a_seed_gives_one_agent_and_leaves_the_global_generators_alone(small, tmp_path):
+def test_a_seed_gives_one_agent_and_leaves_the_global_generators_alone(tmp_path):
     before = torch.get_rng_state(), np.random.get_state()[1].copy()
     first, again, other = (
-        mwi.train_agent("mlp", "Pendulum-v1", tmp_path / str(i), steps=256, seed=seed)[
-            "fingerprint"
-        ]
+        train_small("mlp", "Pendulum-v1", tmp_path / str(i), steps=256, seed=seed)["fingerprint"]
         for i, seed in enumerate([3, 3, 4])
     )
     assert first == again != other

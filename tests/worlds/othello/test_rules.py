@@ -133,7 +133,7 @@ def test_padding_is_masked_everywhere():
         (lambda w: w.from_tokens([38, -1]), "-1 is no token"),
         (lambda w: w.from_tokens([38.5]), "38.5 is no token"),
         (lambda w: w.from_tokens([[38, 44], [38]]), "differ in length"),
-        (lambda w: w.from_tokens(["f5"]), "whole numbers"),
+        (lambda w: w.from_tokens([None]), "whole numbers"),
         (lambda w: w.from_tokens([]), "non-empty"),
         (lambda w: w.sample(10**9), "0 to 10,000,000"),
         (lambda w: w.sample(1, seed=-1), "negative"),

@@ -60,7 +60,8 @@ def test_each_seat_sees_its_own_cards_and_shows_come_last(read):
     ]
     blind = read(phh(), seat=2)
     assert words(blind) == ["N3 S50 AT2 MUCK MUCK P3 R100 P1 ALLIN ME FOLD END"]
-    assert not any(blind.target(name, everywhere=True).mask.any() for name in WORLD.label_names)
+    own = {*WORLD.label_names} - {"revealed_equity"}  # which is of the rivals' real cards
+    assert not any(blind.target(name, everywhere=True).mask.any() for name in own)
 
 
 def test_another_seats_cards_change_nothing_before_the_showdown(read):
