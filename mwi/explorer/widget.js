@@ -78,6 +78,8 @@ function drawKey(boards) {
   return make("div", { class: "key" }, ...entries);
 }
 
+const keyEntry = (mark, name, colour) => make("span", {}, make("b", { style: `color: ${colour}` }, `${mark} `), name);
+
 function drawTokens(panel) {
   const top = Math.max(0.05, ...panel.shade);
   const chips = panel.names.map((name, i) => {
@@ -110,7 +112,7 @@ function drawCircuit(panel) {
     const box = make("rect", { x: -27, y: -11, width: 54, height: 22, rx: 4, class: node.chosen ? "chosen" : "" });
     return make("g", { "data-index": i, "data-node": node.name, transform: `translate(${node.at})` }, box, make("text", { y: 4.5 }, node.name));
   });
-  const key = [...panel.key, ["switched off", "var(--wrong)"]].map(([name, colour]) => make("span", {}, make("b", { style: `color: ${colour}` }, "━ "), name));
+  const key = [...panel.key, ["switched off", "var(--wrong)"]].map((entry) => keyEntry("━", ...entry));
   const picture = make("svg", { viewBox: `0 0 ${panel.size.join(" ")}` }, make("g", { "data-panel": "edges" }, ...edges.reverse()), make("g", { "data-panel": "nodes" }, ...nodes));
   return make("figure", { class: "circuit" }, make("figcaption", {}, panel.title), make("small", {}, panel.hint), make("div", { class: "key" }, ...key), picture);
 }
@@ -143,7 +145,7 @@ function upright({ data, layout }) {
   if (data[0].type !== "bar" || data[0].x.every((name) => name.length <= 10)) return [data, layout];
   const turned = data.map((series) => ({ ...series, x: series.y, y: series.x, orientation: "h" }));
   const yaxis = { type: "category", autorange: "reversed", automargin: true, dtick: 1, tickfont: { size: 10 } };
-  return [turned, { xaxis: layout.yaxis, yaxis, height: Math.max(190, 60 + 14 * data[0].x.length) }];
+  return [turned, { xaxis: layout.yaxis, yaxis, height: Math.max(170, 42 + 14 * data[0].x.length) }];
 }
 
 function drawControl(control, send) {
@@ -210,9 +212,11 @@ function render({ model, el }) {
       charts.lastChild.remove();
     }
     wanted().forEach((panel, i) => {
-      const figure = charts.children[i] ?? charts.appendChild(make("figure", {}, make("figcaption"), make("small"), make("div")));
+      const figure = charts.children[i] ?? charts.appendChild(make("figure", {}, make("figcaption"), make("small"), make("div", { class: "key" }), make("div")));
       [figure.children[0].textContent, figure.children[1].textContent, figure.style.width] = [panel.title, panel.hint, `${width}px`];
-      const size = { width, height: 190, font: { ...layout.font, size: 11 }, legend: { ...layout.legend, xref: "container", itemwidth: 30 }, margin: { l: 40, r: 12, t: 24, b: 32 }, showlegend: panel.data.length > 1, template: undefined };
+      // plotly's own legend would take its room from the plot, which has little.
+      figure.children[2].replaceChildren(...(panel.data.length > 1 ? panel.data : []).map((series) => keyEntry("■", series.name, series.marker.color)));
+      const size = { width, height: 170, font: { ...layout.font, size: 11 }, margin: { l: 40, r: 12, t: 6, b: 32 }, showlegend: false, template: undefined };
       const [data, axes] = upright(panel);
       Plotly.react(figure.lastChild, data, structuredClone({ ...layout, ...size, ...axes }), { displayModeBar: false });
     });

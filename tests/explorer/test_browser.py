@@ -112,14 +112,14 @@ def test_a_gene_is_knocked_out(page, folder):
     explorer = widget(page, 2)
     with lab.answered(explorer):
         explorer.locator("[name=knock_out]").select_option("Bmal1 mRNA")
-    explorer.locator(".legend >> text=knocked out >> nth=2").wait_for()
+    explorer.locator(".key >> text=knocked out >> nth=2").wait_for()
     explorer.screenshot(path=folder / "agent.png")
     assert "They differ in" in explorer.locator("p").nth(1).text_content()
 
 
 def test_a_users_token_names_stay_text(page):
     explorer = widget(page, 3)
-    explorer.locator(".xtick >> text=<b>b</b>").wait_for()
+    explorer.locator(".ytick >> text=<b>b</b>").wait_for()
     assert explorer.locator(".tokens button").first.text_content().startswith("<img")
     assert page.evaluate("window.hit") is None
 
@@ -146,6 +146,8 @@ def test_in_a_narrow_window_the_charts_fit_and_stand_near_their_sliders(page, fo
     for index in range(3):
         explorer = widget(page, index)
         explorer.locator(".js-plotly-plot").first.wait_for()
+        areas = explorer.locator(".nsewdrag").all()
+        assert min(area.bounding_box()["width"] for area in areas) > 80
         explorer.screenshot(path=folder / f"narrow-{index}.png")
         slider = explorer.locator("[name=move], [name=step]").bounding_box()
         charts = explorer.locator(".charts").bounding_box()
