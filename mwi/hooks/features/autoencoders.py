@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator
 from importlib import import_module
@@ -33,6 +34,7 @@ def train_sae(
     site: str = "resid_post",
     units: int = 1024,
     k: int = 32,
+    l1: float | None = None,
     samples: int = 500_000,
     rate: float = 0.005,
     seed: int = 0,
@@ -40,7 +42,8 @@ def train_sae(
     """Train a sparse autoencoder (SAE) on a model's activations, with SAELens.
 
     An SAE rebuilds each activation from a few of its many units, in the hope that each unit will
-    stand for one thing. This one keeps its `k` largest. It needs the extra `sae`.
+    stand for one thing. This one keeps its `k` largest, unless `l1` is given. It needs the extra
+    `sae`.
 
     Args:
         model: Any model that mwi's tools take.
@@ -50,13 +53,15 @@ def train_sae(
         site: The place in that layer.
         units: The number of units, which are also called latents.
         k: How many of them are active at each token.
+        l1: In place of `k`, the weight of a penalty on the sum of the units, such as 1. Any number
+            of them may then be active, which suits a board that fills up.
         samples: How many activations to train on. The games are gone through as often as needed.
         rate: The learning rate, which falls to zero over the last third of the run.
         seed: Of the first weights and of the order of the activations.
 
     Returns:
-        A `sae_lens.TopKTrainingSAE` on the model's device, with `encode` and `decode`.
-        `sae.save_inference_model(folder)` stores it.
+        A `sae_lens.TopKTrainingSAE`, or with `l1` a `StandardTrainingSAE`, on the model's device.
+        It has `encode` and `decode`, and `sae.save_inference_model(folder)` stores it.
 
     Examples:
         >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(20)
@@ -69,7 +74,9 @@ def train_sae(
     for name, value in {"units": units, "k": k, "samples": samples}.items():
         if not isinstance(value, int) or value < 1:
             raise ValueError(f"{name} is {value!r}; it must be a whole number, 1 or more")
-    if k > units or not 0 < rate < 1:
+    if l1 is not None and not 0 < l1 < math.inf:
+        raise ValueError(f"l1 is {l1}; it must be positive and finite")
+    if (l1 is None and k > units) or not 0 < rate < 1:
         raise ValueError(
             f"k is {k} of {units} units and rate is {rate}; give k ≤ units, 0 < rate < 1"
         )
@@ -80,29 +87,31 @@ def train_sae(
     acts = (acts[text.mask] if text._is_padded else acts.flatten(0, 1)).float()
     capture.require_finite(acts, point.name)
 
-    shape = lens.TopKTrainingSAEConfig(
-        d_in=acts.shape[1],
-        d_sae=units,
-        k=k,
-        use_sparse_activations=acts.is_cpu,  # a third faster there
-        normalize_activations="expected_average_only_in",
-    )
+    steps, scaled = samples // _BATCH, "expected_average_only_in"
+    shape = {"d_in": acts.shape[1], "d_sae": units, "normalize_activations": scaled}
+    if l1 is None:  # on a CPU, sparse activations are a third faster
+        config = lens.TopKTrainingSAEConfig(k=k, use_sparse_activations=acts.is_cpu, **shape)
+    else:
+        config = lens.StandardTrainingSAEConfig(
+            l1_coefficient=l1, l1_warm_up_steps=steps // 20, **shape
+        )
     schedule = import_module("sae_lens.config").SAETrainerConfig(
         total_training_samples=samples,
         train_batch_size_samples=_BATCH,
         lr=rate,
         lr_end=0,
-        lr_decay_steps=samples // _BATCH // 3,
+        lr_decay_steps=steps // 3,
         device=str(acts.device),
         n_batches_for_norm_estimate=_BATCHES_FOR_THE_SCALE,
     )
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
-        sae = lens.TopKTrainingSAE(shape)
+        sae = (lens.TopKTrainingSAE if l1 is None else lens.StandardTrainingSAE)(config)
         sae.cfg.metadata.hook_name = point.name
         lens.SAETrainer(schedule, sae, _shuffled(acts)).fit()
-    sae.cfg.use_sparse_activations = False
-    sae.activation_fn = sae.get_activation_fn()
+    if l1 is None:
+        sae.cfg.use_sparse_activations = False
+        sae.activation_fn = sae.get_activation_fn()
     return sae.eval().requires_grad_(False)
 
 

@@ -149,9 +149,10 @@ def test_a_model_that_may_not_predict_the_next_token_gets_no_loss():
 
 
 @pytest.mark.slow
-def test_a_trained_sae_finds_planted_features_and_is_the_same_for_a_seed():
+@pytest.mark.parametrize("sparsity", [{"k": 6}, {"l1": 0.3}], ids=["k", "l1"])
+def test_a_trained_sae_finds_planted_features_and_is_the_same_for_a_seed(sparsity):
     model = mwi.wrap(nn.Sequential(nn.Embedding.from_pretrained(ACTS)), sites=["0"])
-    state, options = torch.get_rng_state(), {"units": 24, "k": 6, "rate": 0.01}
+    state, options = torch.get_rng_state(), {"units": 24, "rate": 0.01, **sparsity}
     sae = mwi.train_sae(model, TOKENS, samples=300_000, **options)
     assert torch.equal(state, torch.get_rng_state())
     found = score(sae, protocol="karvonen")
