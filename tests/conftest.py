@@ -47,8 +47,8 @@ def stored(tmp_path):
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
-    first = ("test_tutorials.py", "test_published.py", "test_docs.py", "test_findings.py")
-    items.sort(key=lambda item: item.path.name not in first)
+    first = ("browser", "findings", "grid", "poker", "published", "scoreboard", "tutorials")
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in first)
 
 
 def pytest_runtest_setup(item):

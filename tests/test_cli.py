@@ -82,6 +82,7 @@ def test_the_page_works_offline_in_a_browser(report):
         assert (errors, len(requests)) == ([], 1)
 
 
+@pytest.mark.slow
 def test_the_real_tournament_games(golden, tmp_path):
     games, out = golden / "othello_real_games.txt", tmp_path / "report.html"
     text = run("report", "classic", FEW, "--games", games, "--out", out)

@@ -12,12 +12,12 @@ TOO_WIDE = """() => [...document.querySelectorAll("pre > code, .md-typeset__scro
 
 @pytest.mark.slow
 def test_search_works_and_nothing_is_wider_than_the_window(tmp_path, request):
+    build = [sys.executable, "-m", "mkdocs", "build", "--strict", "-d", tmp_path]
+    subprocess.run(build, cwd=request.config.rootpath, check=True)
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on PATH")
     from playwright.sync_api import sync_playwright
 
-    build = [sys.executable, "-m", "mkdocs", "build", "-q", "--strict", "-d", tmp_path]
-    subprocess.run(build, cwd=request.config.rootpath, check=True)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
         page = browser.new_page(offline=True, viewport={"width": 1280, "height": 900})

@@ -1,4 +1,3 @@
-import re
 import sys
 from pathlib import Path
 
@@ -6,6 +5,8 @@ import nbformat
 import pytest
 
 TUTORIALS = sorted((Path(__file__).parents[1] / "tutorials").glob("*.ipynb"))
+# Each of the others takes a minute or two. `make tutorials` runs them all.
+SHORT = [path for path in TUTORIALS if path.name[0] in "13457"]
 
 
 def code_cells(path):
@@ -13,19 +14,12 @@ def code_cells(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", SHORT, ids=lambda path: path.stem)
 def test_a_tutorial_runs(path, tmp_path, monkeypatch):
     """In this process's IPython: a kernel for each would spend its time importing torch."""
     from IPython.core.interactiveshell import InteractiveShell
     from IPython.utils.capture import capture_output
 
-    for name in re.findall(r'from_pretrained\(\\"([^\\]+)', path.read_text("utf-8")):
-        from huggingface_hub import hf_hub_download
-
-        try:
-            hf_hub_download(name, "model.safetensors")
-        except Exception as error:
-            pytest.skip(f"{name} cannot be downloaded: {error}")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     monkeypatch.setattr("plotly.io.renderers.default", "plotly_mimetype")

@@ -180,6 +180,7 @@ def test_nan_is_counted_aloud_and_never_dropped(gpt, clean, corrupt):
     assert "In 4 cells it is NaN" in result.caption
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_any_line_leaves_nothing_behind(gpt, clean, corrupt):
     """The fixture counts the hooks. Lines of mwi and of contextlib are where a clean-up is."""
     left = [10**9]
@@ -302,6 +303,7 @@ def test_a_position_that_generation_never_reaches_is_an_error():
         model.generate(CLEAN, max_new_tokens=2)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_edited_as_any_other(clean, corrupt):
     net = families.PlainGPT().eval()
     compiled = torch.compile(net, backend="eager")

@@ -172,6 +172,7 @@ def test_the_fused_pass_equals_the_models_own(family, site):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.slow
 def test_half_precision_comes_close_in_every_tool(dtype):
     module = Alone("gpt2").module.to(dtype)
     half, full = mwi.wrap(module), mwi.wrap(copy.deepcopy(module).float())
@@ -181,6 +182,7 @@ def test_half_precision_comes_close_in_every_tool(dtype):
         assert (found - wanted).norm() < 0.1 * wanted.norm(), name
 
 
+@pytest.mark.slow
 def test_no_grad_and_inference_mode_change_nothing():
     model = mwi.wrap(Alone("gpt2").module)
     tokens = torch.randint(1, VOCAB, (2, 12, 5), generator=torch.Generator().manual_seed(0))

@@ -28,6 +28,7 @@ def downloaded(kind, name):
         "FacebookAI/xlm-roberta-base",
     ],
 )
+@pytest.mark.slow
 def test_a_word_is_found_whole_however_it_is_split(name):
     tokenizer, net = downloaded(AutoTokenizer, name), Alone("gpt2").module
     net.config.vocab_size = len(tokenizer)

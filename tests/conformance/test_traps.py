@@ -183,12 +183,14 @@ def test_a_shipped_model_as_a_bridge_keeps_its_scores_and_the_global_generator(g
     assert max(probe.score(bridge, games).accuracy) > 0.98
 
 
+@pytest.mark.slow
 def test_the_hooks_import_without_transformer_lens():
     """SAELens 738: no version of it can break the import."""
     code = "import sys; from mwi import *; print('transformer_lens' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
+@pytest.mark.slow
 def test_a_trained_gpt2_wrapped_and_as_a_bridge():
     from transformer_lens.model_bridge import TransformerBridge
     from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -31,6 +31,7 @@ def test_the_sentence_chooses_the_state():
     assert falling.reply != balanced.reply
 
 
+@pytest.mark.slow
 def test_held_out_descriptions_get_states_that_fit_and_random_ones_do_not():
     met = situations_met("test").set_index(["arm", "task"])["value"]
     assert met["task named", "all"] >= 0.8

@@ -168,6 +168,7 @@ def test_the_command_answers_each_line_until_quit(monkeypatch, capsys):
     assert [turn["task"] for turn in turns] == ["CartPole-v1", "ALE/BankHeist-v5"]
 
 
+@pytest.mark.slow
 def test_the_study_scores_unseen_messages_beside_controls():
     seen = {*messages("tune")["message"], *(intent.example for intent in routing.INTENTS)}
     assert not seen & set(messages("test")["message"])

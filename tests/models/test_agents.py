@@ -30,6 +30,7 @@ def lean(outputs):
     return outputs[..., 1] - outputs[..., 0]
 
 
+@pytest.mark.slow
 def test_twelve_gene_networks_solve_gymnasiums_own_cartpole():
     envs, means = gym.make_vec("CartPole-v1", 40, vectorization_mode="vector_entry_point"), []
     for name in networks.GENE_NETWORKS:

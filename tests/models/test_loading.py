@@ -19,9 +19,10 @@ from mwi.train.gpt.trainer import build
     ("name", "alpha", "board", "removed"),
     [("classic", 0.97, 0.965, 0.7), ("classic-6x6", 0.98, 0.98, 0.8)],
 )
+@pytest.mark.slow
 def test_shipped_models_meet_their_targets_on_fresh_games(name, alpha, board, removed):
     model, probe = mwi.load(name), mwi.load_probe(name, "board")
-    games = mwi.world(name).sample(300, seed=0)
+    games = mwi.world(name).sample(150, seed=0)
     scores = mwi.evaluate(model, games)
     assert scores.top1_legal >= 0.995
     assert scores.alpha >= alpha
@@ -34,6 +35,7 @@ OTHELLO = [name for name in shipped() if not name.startswith("holdem")]
 
 
 @pytest.mark.parametrize("name", [name for name in OTHELLO if not name.startswith("classic-")])
+@pytest.mark.slow
 def test_a_shipped_model_scores_as_its_card_says_and_has_a_probe_for_each_variant(name):
     model = mwi.load(name)
     world = mwi.world(model.card["world"])

@@ -108,6 +108,7 @@ def test_othello_gpt_is_reported_and_explored_in_its_own_tokens(server, capsys, 
 
 
 @pytest.mark.parametrize("other", ["nomidflip", "delflank", "iago"])
+@pytest.mark.slow
 def test_every_study_takes_a_context_of_59(other, tmp_path):
     """On a model of the published layout that is only small."""
     world = f"classic+{other}"

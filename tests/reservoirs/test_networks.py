@@ -22,6 +22,7 @@ def test_built_in_and_file_both_give_the_reference_rates(name, golden):
             np.testing.assert_allclose(rates, point["dxdt"], rtol=1e-9, atol=1e-12 * largest)
 
 
+@pytest.mark.slow
 def test_calibration_lands_near_the_published_scales_of_an_oscillator(golden):
     found, published = (
         mwi.reservoir(s).scales for s in (golden / "sbml/weimann2004.xml", "weimann2004")
@@ -57,6 +58,7 @@ def test_pools_keep_their_totals():
     assert [part.sum().item() for part in x.split([2, 3, 3])] == pytest.approx([100, 300, 300])
 
 
+@pytest.mark.slow
 def test_a_function_is_calibrated_and_may_take_time():
     def spring(x, t):
         return torch.stack([x[..., 1], -x[..., 0] + 0 * t], -1)
@@ -83,6 +85,7 @@ def test_a_bad_source_is_named(source, options, message):
         mwi.reservoir(source, **options)
 
 
+@pytest.mark.slow
 def test_a_system_that_runs_away_asks_for_its_range():
     grn = mwi.reservoir(lambda x: x**2, initial=[1.0])
     with pytest.raises(ValueError, match="pass mean= and deviation="):

@@ -116,6 +116,7 @@ def crashes(task):
     return 1 / 0
 
 
+@pytest.mark.slow
 def test_a_method_that_fails_gets_a_row_that_says_so_and_harms_no_other():
     methods = {
         "ZeroDivisionError: division by zero (test_scoreboard.py, line": crashes,

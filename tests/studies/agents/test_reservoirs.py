@@ -16,6 +16,7 @@ def shipped():
     return records.read(runs.SHIPPED)
 
 
+@pytest.mark.slow
 def test_the_shipped_grid_is_whole_and_its_report_trains_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["study", "reservoirs", "--json"]) == 0

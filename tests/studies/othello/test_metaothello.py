@@ -31,6 +31,7 @@ def small(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [name for name in STUDIES if name != "poker"])
+@pytest.mark.slow
 def test_a_study_gives_tables_figures_and_verdicts_and_saves_whole(small, tmp_path, name):
     study = mwi.study(
         name, small / {"iago": "iago", "commitment": "delflank"}.get(name, "nomidflip"), n=18

@@ -95,6 +95,7 @@ def test_the_shifted_policy_is_that_of_a_hand_so_much_stronger():
     assert (np.diff(rows[:, [1, 2, 0, 3, 4], 0]) <= 0).all()  # the stronger, the fewer folds
 
 
+@pytest.mark.slow
 def test_the_shipped_model_and_probes_on_fresh_hands(holdem, hands):
     assert mwi.evaluate(holdem, hands).alpha > 0.98
     assert mwi.load_probe("holdem", "equity").score(holdem, hands).r2[-2] > 0.81
@@ -134,6 +135,7 @@ def report(tmp_path, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_a_real_hand_is_replayed_and_its_commentary_stays_text(tmp_path, report):
     (tmp_path / "hand.phh").write_text(HAND)
     found, page = report("--games", f"{tmp_path}/hand.phh")
@@ -147,6 +149,7 @@ def test_a_real_hand_is_replayed_and_its_commentary_stays_text(tmp_path, report)
     assert "<script>alert(1)" not in page
 
 
+@pytest.mark.slow
 def test_a_seat_with_unknown_cards_has_nothing_decoded(tmp_path, report):
     (tmp_path / "hand.phh").write_text(HAND)
     found, page = report("--games", f"{tmp_path}/hand.phh", "--seat", "2")
@@ -156,6 +159,7 @@ def test_a_seat_with_unknown_cards_has_nothing_decoded(tmp_path, report):
     assert "cards are not in the file" in page
 
 
+@pytest.mark.slow
 def test_a_report_of_the_real_hands(golden, report):
     found, _ = report("--games", str(golden / "phh"), "--skip-invalid")
     assert (found["games"], found["skipped"]) == (16, 2)

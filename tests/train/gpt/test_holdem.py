@@ -35,6 +35,7 @@ def test_skipping_padding_and_the_fast_relu_leave_the_gradients_as_they_were():
     torch.testing.assert_close(found["blocks/0/mlp/W_in"], twin.blocks[0].mlp.W_in.grad)
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_and_its_card_keeps_the_policy(tmp_path):
     card = mwi.train_model("holdem", tmp_path, preset="tiny", steps=40, test_games=20)
     assert (card["policy"]["uniform_share"], card["config"]["n_ctx"]) == (0.03, 128)
@@ -46,6 +47,7 @@ def test_a_short_run_learns_and_its_card_keeps_the_policy(tmp_path):
         mwi.train_model("holdem", tmp_path / "other", preset="identity")
 
 
+@pytest.mark.slow
 def test_training_on_a_folder_of_hands(tmp_path, capsys):
     WORLD.write(WORLD.sample(40), tmp_path / "hands/a.phhs")
     (tmp_path / "hands/b.phh").write_text("variant = 'PO'")

@@ -78,12 +78,14 @@ def test_training_reads_no_label_and_leaves_the_global_generator_alone(monkeypat
     assert fingerprint(first) != fingerprint(other)
 
 
+@pytest.mark.slow
 def test_a_world_without_symmetry_trains_untied(tmp_path):
     card = mwi.train_model("classic+iago-6x6", tmp_path, steps=60, **QUICK)
     assert not card["tied"]
     assert mwi.evaluate(mwi.load(tmp_path), mwi.world(card["world"]).sample(40)).alpha > 0.05
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_kept_and_can_be_built_on(tmp_path):
     first = mwi.train_model("classic-6x6", tmp_path / "a", steps=60, half=True, **QUICK)
     assert mwi.train_model("classic-6x6", tmp_path / "a", steps=60, **QUICK) == first

@@ -27,6 +27,7 @@ def world_of(variant, size):
 
 
 @pytest.mark.parametrize("variant", oracle.VARIANTS)
+@pytest.mark.slow
 def test_perft(variant):
     world, counts = mwi.world(variant), [0] * len(PERFT[variant])
 
@@ -89,6 +90,7 @@ def test_games_that_end_early_are_redrawn_and_a_third_hold_a_pass():
     assert passes.any(1).mean() == pytest.approx(0.35, abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_games_on_any_number_of_threads(tmp_path):
     world = mwi.world("classic+delflank")
     code = (

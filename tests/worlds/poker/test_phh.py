@@ -38,6 +38,7 @@ def read(tmp_path):
     return read
 
 
+@pytest.mark.slow
 def test_every_generated_hand_replays_in_pokerkit_to_the_same_stacks(tmp_path):
     hands = WORLD.sample(3000, seed=2)
     odd_chips = (hands._sources["finishing_stacks"] % 2).any(1) & (hands.tokens == 88).any(1)
