@@ -28,7 +28,7 @@ MEANINGS = {
     "explained_variance": "the share of the activations' variance that the dictionary rebuilds",
     "loss_recovered": "1 if the rebuilt stream predicts as well as the true one, and 0 for zeros",
 }
-SAE: dict[str, Any] = {"units": 4096, "k": 32, "samples": 2_000_000, "rate": 0.008}
+SAE: dict[str, Any] = {"units": 2048, "l1": 0.7, "samples": 8_000_000, "rate": 0.002}
 _UNTRAINED_SAMPLES = 300_000
 _GAMES_TO_SPLICE = 200
 
