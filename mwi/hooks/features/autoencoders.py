@@ -90,8 +90,10 @@ def train_sae(
     steps, scaled = samples // _BATCH, "expected_average_only_in"
     shape = {"d_in": acts.shape[1], "d_sae": units, "normalize_activations": scaled}
     if l1 is None:  # on a CPU, sparse activations are a third faster
+        kind = lens.TopKTrainingSAE
         config = lens.TopKTrainingSAEConfig(k=k, use_sparse_activations=acts.is_cpu, **shape)
     else:
+        kind = lens.StandardTrainingSAE
         config = lens.StandardTrainingSAEConfig(
             l1_coefficient=l1, l1_warm_up_steps=steps // 20, **shape
         )
@@ -106,7 +108,7 @@ def train_sae(
     )
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
-        sae = (lens.TopKTrainingSAE if l1 is None else lens.StandardTrainingSAE)(config)
+        sae = kind(config)
         sae.cfg.metadata.hook_name = point.name
         lens.SAETrainer(schedule, sae, _shuffled(acts)).fit()
     if l1 is None:
