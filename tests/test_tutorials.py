@@ -5,8 +5,8 @@ import nbformat
 import pytest
 
 TUTORIALS = sorted((Path(__file__).parents[1] / "tutorials").glob("*.ipynb"))
-# Each of the others takes a minute or two. `make tutorials` runs them all.
-SHORT = [path for path in TUTORIALS if path.name[0] in "13457"]
+# Those left out take a minute or two each. `make tutorials` runs them all.
+SHORT = [path for path in TUTORIALS if not path.name.startswith(("2-", "6-", "8-", "9-"))]
 
 
 def code_cells(path):

@@ -22,7 +22,7 @@ from mwi.train.gpt.trainer import build
 @pytest.mark.slow
 def test_shipped_models_meet_their_targets_on_fresh_games(name, alpha, board, removed):
     model, probe = mwi.load(name), mwi.load_probe(name, "board")
-    games = mwi.world(name).sample(150, seed=0)
+    games = mwi.world(name).sample(300, seed=0)
     scores = mwi.evaluate(model, games)
     assert scores.top1_legal >= 0.995
     assert scores.alpha >= alpha

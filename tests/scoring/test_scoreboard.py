@@ -74,25 +74,16 @@ def test_dictionaries_the_answer_is_at_the_ceiling_and_shuffled_it_is_at_the_flo
         return lambda x: answer(x[:, order])
 
     methods = {"answer": lambda task: answer, "shuffled": shuffled}
-    found = scores(mwi.scoreboard("dictionaries", methods), "reconstruction")
+    board = mwi.scoreboard("dictionaries", methods | {"sae": lambda task: mwi.load_sae("classic")})
+    for metric in rules_of("dictionaries").MEANINGS:
+        found = scores(board, metric)
+        assert found["sae"] == pytest.approx(found["SAE"], rel=1e-4, abs=1e-3), metric
+    found = scores(board, "reconstruction")
     assert found["answer"] == pytest.approx(found["probe"], abs=0.03)
     assert found[["shuffled", "random", "always on", "SAE, untrained model"]].max() < 0.1
     assert found["SAE"] > found["neurons"] + 0.1
     scored = stored.read("dictionaries")["board"].split("scoring")["games"].tolist()
     assert not {*map(tuple, scored)} & {*map(tuple, kept["games"].tokens.tolist())}
-
-
-@pytest.mark.slow
-def test_the_shipped_sae_is_the_one_that_was_scored():
-    sae, games = mwi.load_sae("classic"), mwi.world("classic").sample(50, seed=0)
-    acts = mwi.activations(mwi.load("classic"), games, layers=[5])[0][games.mask]
-    units = sae.encode(acts)
-    found = {
-        "l0": (units > 0).sum() / len(acts),
-        "explained_variance": 1 - (acts - sae.decode(units)).square().mean() / acts.var(0).mean(),
-    }
-    for metric, value in found.items():
-        assert value.item() == pytest.approx(shipped("dictionaries", metric)["SAE", "board"], 0.02)
 
 
 def test_das_beats_its_controls_in_the_shipped_rows():
