@@ -1,13 +1,14 @@
 import copy
 from dataclasses import replace
 
+import numba
 import numpy as np
 import pytest
 import torch
 
 import mwi
 from mwi.models import symmetry
-from mwi.train.gpt.cpu_kernels import blocks
+from mwi.train.gpt.cpu_kernels import blocks, operations, simd
 from mwi.train.gpt.muon import orthogonalise
 from mwi.train.gpt.recipe import PRESETS
 from mwi.train.gpt.trainer import build
@@ -38,6 +39,20 @@ def test_compiled_blocks_equal_torch_in_double_precision(d_model, n_pos):
     exact = logits_and_gradients(copy.deepcopy(model).double())
     for found, expected in zip(logits_and_gradients(model), exact, strict=True):
         assert (found - expected).abs().max() <= 1e-4 * expected.abs().max() + 1e-6
+
+
+def test_the_tile_for_avx512_gives_the_bits_of_the_narrow_one_on_any_machine():
+    @numba.njit
+    def both(a, b, narrow, wide):
+        operations._tiles(a, b, narrow, operations._FULL, True, simd.zeros(2), 2)
+        operations._tiles(a, b, wide, operations._FULL, True, simd.zeros(4), 4)
+
+    rng = np.random.default_rng(0)
+    a, b, start = (rng.standard_normal(shape, "f4") for shape in [(12, 7), (7, 8, 8), (12, 8, 8)])
+    narrow, wide = start.copy(), start.copy()
+    both(a, b, narrow, wide)
+    np.testing.assert_array_equal(narrow, wide)
+    np.testing.assert_allclose(wide, start + np.tensordot(a, b, 1), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """All the blocks of the tied GPT as one autograd function, for the CPU.
 
-Its matrices are so small that torch spends as long between products as in them. Here one game
-goes through every layer while it is in cache, and other threads are free to take other games.
+Its matrices are so small that torch spends as long between products as in them. Here a few games
+go through each layer while its weights are in cache, and other threads are free to take others.
 """
 
 from __future__ import annotations
@@ -34,6 +34,8 @@ from mwi.train.gpt.cpu_kernels.operations import (
 )
 from mwi.train.gpt.cpu_kernels.simd import WIDTH
 
+Games = Float32[np.ndarray, "game pos d"]
+
 
 class _Maps(NamedTuple):
     q: Weights
@@ -45,12 +47,12 @@ class _Maps(NamedTuple):
 
 
 class _Tape(NamedTuple):
-    """What the forward pass of one game keeps for the backward pass."""
+    """What the forward pass keeps for the backward pass, in a slot for each layer and game."""
 
-    streams: Float32[np.ndarray, "layer 6 pos d"]
-    hidden: Float32[np.ndarray, "layer 2 pos d_mlp"]
-    patterns: Float32[np.ndarray, "layer pos pos*head"]
-    scales: Float32[np.ndarray, "layer 2 pos"]
+    streams: Float32[np.ndarray, "slot 6 pos d"]
+    hidden: Float32[np.ndarray, "slot 2 pos d_mlp"]
+    patterns: Float32[np.ndarray, "slot pos pos*head"]
+    scales: Float32[np.ndarray, "slot 2 pos"]
 
 
 def supports(cfg: Config) -> bool:
@@ -78,37 +80,43 @@ def _mlp(x: Stream, maps: _Maps, bias: Stream, layer: int, tape: _Tape, slot: in
 
 
 @kernel
-def _forward(x: Stream, maps: _Maps, bias: Stream, tape: _Tape) -> None:
+def _forward(x: Games, maps: _Maps, bias: Stream, tape: _Tape) -> None:
     for layer in range(len(bias)):
-        _attention(x, maps, layer, tape, layer)
-        _mlp(x, maps, bias, layer, tape, layer)
+        for game in range(len(x)):
+            _attention(x[game], maps, layer, tape, layer * len(x) + game)
+        for game in range(len(x)):
+            _mlp(x[game], maps, bias, layer, tape, layer * len(x) + game)
 
 
 @kernel
 def _backward(
-    d_x: Stream, transposed: _Maps, d_maps: _Maps, d_bias: Stream, tape: _Tape, work: _Tape
+    d_games: Games, transposed: _Maps, d_maps: _Maps, d_bias: Stream, tape: _Tape, work: _Tape
 ) -> None:
     d_in, d_z, d_qkv = work.streams[0, 0], work.streams[0, 1], work.streams[0, 2:5]
     d_hidden = work.hidden[0, 0]
     for layer in range(len(d_bias) - 1, -1, -1):
-        s, scales = tape.streams[layer], tape.scales[layer]
-        attn_in, q, k, v, z, mlp_in = s[0], s[1], s[2], s[3], s[4], s[5]
-        rectified, activated = tape.hidden[layer, 0], tape.hidden[layer, 1]
+        for game in range(len(d_games)):
+            d_x, slot = d_games[game], layer * len(d_games) + game
+            mlp_in = tape.streams[slot, 5]
+            rectified, activated = tape.hidden[slot, 0], tape.hidden[slot, 1]
+            add_weight_gradient(activated, d_x, d_maps.down, layer)
+            linear(d_x, transposed.down, layer, d_hidden, False)
+            activate_backward(rectified, d_hidden, d_bias[layer : layer + 1])
+            add_weight_gradient(mlp_in, d_hidden, d_maps.up, layer)
+            linear(d_hidden, transposed.up, layer, d_in, False)
+            add_normalise_backward(mlp_in, tape.scales[slot, 1], d_in, d_x)
 
-        add_weight_gradient(activated, d_x, d_maps.down, layer)
-        linear(d_x, transposed.down, layer, d_hidden, False)
-        activate_backward(rectified, d_hidden, d_bias[layer : layer + 1])
-        add_weight_gradient(mlp_in, d_hidden, d_maps.up, layer)
-        linear(d_hidden, transposed.up, layer, d_in, False)
-        add_normalise_backward(mlp_in, scales[1], d_in, d_x)
-
-        add_weight_gradient(z, d_x, d_maps.out, layer)
-        linear(d_x, transposed.out, layer, d_z, False)
-        attend_backward(q, k, v, tape.patterns[layer], d_z, work.patterns[0], d_qkv)
-        for part in range(3):
-            add_weight_gradient(attn_in, d_qkv[part], d_maps[part], layer)
-            linear(d_qkv[part], transposed[part], layer, d_in, part > 0)
-        add_normalise_backward(attn_in, scales[0], d_in, d_x)
+        for game in range(len(d_games)):
+            d_x, slot = d_games[game], layer * len(d_games) + game
+            s = tape.streams[slot]
+            attn_in, q, k, v, z = s[0], s[1], s[2], s[3], s[4]
+            add_weight_gradient(z, d_x, d_maps.out, layer)
+            linear(d_x, transposed.out, layer, d_z, False)
+            attend_backward(q, k, v, tape.patterns[slot], d_z, work.patterns[0], d_qkv)
+            for part in range(3):
+                add_weight_gradient(attn_in, d_qkv[part], d_maps[part], layer)
+                linear(d_qkv[part], transposed[part], layer, d_in, part > 0)
+            add_normalise_backward(attn_in, tape.scales[slot, 0], d_in, d_x)
 
 
 def _empty(*shape: int) -> np.ndarray:
@@ -116,12 +124,12 @@ def _empty(*shape: int) -> np.ndarray:
     return torch.empty(*shape[:-1], shape[-1] + 16, dtype=torch.float32).numpy()[..., : shape[-1]]
 
 
-def _tape(n_layers: int, n_pos: int, d_model: int, d_mlp: int) -> _Tape:
+def _tape(n_slots: int, n_pos: int, d_model: int, d_mlp: int) -> _Tape:
     return _Tape(
-        _empty(n_layers, 6, n_pos, d_model),
-        _empty(n_layers, 2, n_pos, d_mlp),
-        _empty(n_layers, n_pos, n_pos * WIDTH),
-        _empty(n_layers, 2, n_pos),
+        _empty(n_slots, 6, n_pos, d_model),
+        _empty(n_slots, 2, n_pos, d_mlp),
+        _empty(n_slots, n_pos, n_pos * WIDTH),
+        _empty(n_slots, 2, n_pos),
     )
 
 
@@ -141,9 +149,8 @@ class _Blocks(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor, *weights: Tensor) -> Tensor:
         stream, maps, biases = _spaced(x), _maps(list(weights)), _spaced(bias)
         ctx.sizes = (x.shape[1], x.shape[2], bias.shape[1])
-        ctx.tapes = [_tape(len(bias), *ctx.sizes) for _ in stream]
-        for game, tape in zip(stream, ctx.tapes, strict=True):
-            _forward(game, maps, biases, tape)
+        ctx.tape = _tape(len(bias) * len(x), *ctx.sizes)
+        _forward(stream, maps, biases, ctx.tape)
         ctx.save_for_backward(bias, *weights)
         return torch.from_numpy(stream)
 
@@ -153,9 +160,7 @@ class _Blocks(torch.autograd.Function):
         d_x, d_bias = _spaced(grads[0]), _spaced(torch.zeros_like(bias))
         d_weights = [weight.new_zeros(weight.shape) for weight in weights]
         transposed, d_maps = _maps([weight.mT for weight in weights]), _maps(d_weights)
-        work = _tape(1, *ctx.sizes)
-        for game, tape in zip(d_x, ctx.tapes, strict=True):
-            _backward(game, transposed, d_maps, d_bias, tape, work)
+        _backward(d_x, transposed, d_maps, d_bias, ctx.tape, _tape(1, *ctx.sizes))
         return torch.from_numpy(d_x), torch.from_numpy(d_bias), *d_weights
 
 

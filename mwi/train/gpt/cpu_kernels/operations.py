@@ -14,7 +14,19 @@ from numpy.lib.stride_tricks import as_strided
 from mwi.jit import njit
 from mwi.models.config import EPS
 from mwi.models.symmetry import FOURIER, ORDER
-from mwi.train.gpt.cpu_kernels.simd import WIDTH, Lanes, across, load, maximum, splat, store
+from mwi.train.gpt.cpu_kernels.simd import (
+    HAS_AVX512,
+    WIDTH,
+    Lanes,
+    across,
+    load,
+    load_repeated,
+    load_run,
+    maximum,
+    splat,
+    store,
+    zeros,
+)
 
 Stream = Float32[np.ndarray, "pos d"]
 Vectors = Float32[np.ndarray, "row column lane"]
@@ -38,22 +50,46 @@ def _t(x: Vectors) -> Vectors:
 
 
 @kernel
-def _product(a: Stream | Vectors, b: Vectors, out: Vectors, shape: int, add: bool) -> None:
-    """`a @ b` in each lane, a 4x2 tile at a time, skipping what the causal mask makes void."""
+def _copy_transposed(x: Stream) -> Vectors:
+    """`_t` with adjacent columns, which a product's right side needs."""
+    source = _vectors(x)
+    out = _vectors(np.empty((source.shape[1], len(x) * WIDTH), np.float32))
+    for i in range(len(source)):
+        for j in range(source.shape[1]):
+            store(out, j, i, load(source, i, j))
+    return out
+
+
+@kernel
+def _tiles(
+    a: Stream | Vectors, b: Vectors, out: Vectors, shape: int, add: bool, zero: Lanes, step: int
+) -> None:
+    """A tile is four rows of `step` vectors, and `zero` is as wide."""
     for i in range(0, len(out), ROWS):
         start = i if shape == _UPPER_A else 0
         stop = i + ROWS if shape == _LOWER_A else len(b)
-        for j in range(0, i + ROWS if shape == _LOWER_OUT else out.shape[1], 2):
-            s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = splat(0)
+        for j in range(0, i + ROWS if shape == _LOWER_OUT else out.shape[1], step):
+            s0 = s1 = s2 = s3 = zero
             for k in range(start, stop):
-                a0, a1 = load(a, i, k), load(a, i + 1, k)
-                a2, a3 = load(a, i + 2, k), load(a, i + 3, k)
-                b0, b1 = load(b, k, j), load(b, k, j + 1)
-                s0, s1, s2, s3 = s0 + a0 * b0, s1 + a1 * b0, s2 + a2 * b0, s3 + a3 * b0
-                t0, t1, t2, t3 = t0 + a0 * b1, t1 + a1 * b1, t2 + a2 * b1, t3 + a3 * b1
-            for row, s, t in ((i, s0, t0), (i + 1, s1, t1), (i + 2, s2, t2), (i + 3, s3, t3)):
-                store(out, row, j, s + load(out, row, j) if add else s)
-                store(out, row, j + 1, t + load(out, row, j + 1) if add else t)
+                run = load_run(b, k, j, zero)
+                s0 += load_repeated(a, i, k, zero) * run
+                s1 += load_repeated(a, i + 1, k, zero) * run
+                s2 += load_repeated(a, i + 2, k, zero) * run
+                s3 += load_repeated(a, i + 3, k, zero) * run
+            for row, s in ((i, s0), (i + 1, s1), (i + 2, s2), (i + 3, s3)):
+                store(out, row, j, s + load_run(out, row, j, zero) if add else s)
+
+
+@kernel
+def _product(a: Stream | Vectors, b: Vectors, out: Vectors, shape: int, add: bool) -> None:
+    """`a @ b` in each lane, a tile at a time, skipping what the causal mask makes void.
+
+    A tile's sums fill eight registers. Its width does not change the order of any sum.
+    """
+    if HAS_AVX512 and out.shape[1] % 4 == 0:
+        _tiles(a, b, out, shape, add, zeros(4), 4)
+    else:
+        _tiles(a, b, out, shape, add, zeros(2), 2)
 
 
 @kernel
@@ -98,7 +134,7 @@ def _exp(x: Lanes) -> Lanes:
 @kernel
 def attend(q: Stream, k: Stream, v: Stream, pattern: Stream, z: Stream) -> None:
     p, scale = _vectors(pattern), splat((q.shape[1] / WIDTH) ** -0.5)
-    _product(_vectors(q), _t(_vectors(k)), p, _LOWER_OUT, False)
+    _product(_vectors(q), _copy_transposed(k), p, _LOWER_OUT, False)
     for i in range(len(p)):
         top, total = load(p, i, 0), splat(0)
         for j in range(i + 1):
@@ -124,7 +160,7 @@ def attend_backward(
     d_qkv: Float32[np.ndarray, "3 pos d"],
 ) -> None:
     p, d_s, scale = _vectors(pattern), _vectors(d_scores), splat((q.shape[1] / WIDTH) ** -0.5)
-    _product(_vectors(d_z), _t(_vectors(v)), d_s, _LOWER_OUT, False)
+    _product(_vectors(d_z), _copy_transposed(v), d_s, _LOWER_OUT, False)
     for i in range(len(p)):
         mean = splat(0)
         for j in range(i + 1):
