@@ -54,3 +54,8 @@ def summed(tensors: list[Tensor]) -> list[Tensor]:
     dist.all_reduce(flat)
     parts = flat.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def total(number: float, device: torch.device) -> float:
+    """Over all processes."""
+    return number if size() == 1 else float(summed([torch.tensor(number, device=device)])[0])

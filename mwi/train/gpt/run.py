@@ -189,7 +189,7 @@ def _go_on_from(start: checkpoint.Checkpoint, trainer: Trainer) -> None:
 
 
 def _train(trainer: Trainer, folder: RunFolder) -> list[float]:
-    """Take the steps that remain, and return the wall and CPU seconds that all of them took."""
+    """Take the steps that remain, and return the wall and CPU seconds of all steps and ranks."""
     seconds = [0.0, 0.0]
     if snapshot := folder.restore():
         trainer.load_state(snapshot[0])
@@ -199,7 +199,8 @@ def _train(trainer: Trainer, folder: RunFolder) -> list[float]:
             f"{folder.path} already holds a {checkpoint.WEIGHTS_FILE}; choose another folder"
         )
 
-    wall, cpu = time.monotonic() - seconds[0], time.process_time() - seconds[1]
+    wall, cpu = time.monotonic() - seconds[0], time.process_time()
+    cpu_before = seconds[1]
     steps, leads, recent = trainer.recipe.steps, distributed.leads(), None
     with progress_bar(trainer.world.name, steps, trainer.steps_done, disable=not leads) as bar:
         for losses in trainer.steps():
@@ -207,7 +208,8 @@ def _train(trainer: Trainer, folder: RunFolder) -> list[float]:
                 recent = loss if recent is None else 0.98 * recent + 0.02 * loss
             bar.set_postfix(loss=f"{recent:.4f}", refresh=False)
             bar.update(len(losses))
+            cpu_since = distributed.total(time.process_time() - cpu, trainer.device)
             if leads and (folder.due or trainer.steps_done == steps):
-                seconds = [time.monotonic() - wall, time.process_time() - cpu]
+                seconds = [time.monotonic() - wall, cpu_before + cpu_since]
                 folder.save(trainer.state(), seconds=seconds)
     return seconds

@@ -39,9 +39,9 @@ def test_two_processes_on_the_accelerated_path_draw_half_each_and_give_the_weigh
     subprocess.run([*launch, __file__, tmp_path], check=True, timeout=400)
     one, drawn = accelerated_run()
     for rank in range(2):
-        two, half = torch.load(tmp_path / str(rank))
+        two, half, total = torch.load(tmp_path / str(rank))
         torch.testing.assert_close(two, one, atol=1e-4, rtol=0)
-        assert 2 * half == drawn
+        assert 2 * half == drawn == total
 
 
 def accelerated_run():
@@ -58,4 +58,6 @@ def accelerated_run():
 
 if __name__ == "__main__":
     with distributed.joined(torch.device("cpu")):
-        torch.save(accelerated_run(), f"{sys.argv[1]}/{distributed.rank()}")
+        weights, n_games = accelerated_run()
+        total = distributed.total(n_games, torch.device("cpu"))  # as a card's CPU seconds are
+        torch.save((weights, n_games, total), f"{sys.argv[1]}/{distributed.rank()}")
