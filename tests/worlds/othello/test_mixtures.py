@@ -88,6 +88,7 @@ def test_a_mixture_can_be_made_again_from_its_name(weights):
     [
         ("clasic", "did you mean 'classic'"),
         ("classic-10x10", "unknown world"),
+        ("classic+iago-v2", r"for a model; its world is 'classic\+iago'"),
         ("classic+classic", "twice"),
         ("classic-6x6+iago", "cannot mix"),
         ("classic:x+iago", "not a number"),
