@@ -13,8 +13,8 @@ class Entry(NamedTuple):
     """The shipped models that it is about, if any. The first is the default."""
 
 
-_TWO_RULES = ("classic+nomidflip-6x6", "classic+nomidflip")
-_MIXED = (*_TWO_RULES, "classic+delflank", "classic+iago")
+_TWO_RULES = ("classic+nomidflip-6x6", "classic+nomidflip-v2")
+_MIXED = (*_TWO_RULES, "classic+delflank-v2", "classic+iago-v2")
 _ALL = (*_MIXED, "classic", "nomidflip", "delflank", "iago")
 
 STUDIES = {
@@ -27,7 +27,7 @@ STUDIES = {
         _MIXED,
     ),
     "iago": Entry(
-        "othello.iago:iago", "Does one rotation turn Classic into Iago?", ("classic+iago",)
+        "othello.iago:iago", "Does one rotation turn Classic into Iago?", ("classic+iago-v2",)
     ),
     "ambiguity": Entry(
         "othello.ambiguity:ambiguity", "What is held while two variants are possible?", _TWO_RULES
@@ -40,7 +40,7 @@ STUDIES = {
     "commitment": Entry(
         "othello.commitment:commitment",
         "Does the model commit early, and can it be brought back?",
-        ("classic+delflank",),
+        ("classic+delflank-v2",),
     ),
     "labels": Entry("labels:labels", "Which of the world's labels does a linear probe read?", ()),
     "poker": Entry("poker.study:panels", "Are there beliefs about unseen cards?", ("holdem",)),

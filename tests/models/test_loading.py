@@ -70,8 +70,32 @@ def test_a_shipped_model_is_a_hooked_transformer_with_the_trainers_logits(name):
     torch.testing.assert_close(model(tokens), trainers(tokens), atol=1e-4, rtol=2e-5)
 
 
+FINGERPRINTS = {
+    "classic+delflank": "330247ec735c2277",
+    "classic+delflank-v2": "c07b0bdc2f68f083",
+    "classic+iago": "4dcebdcb5d3dad5e",
+    "classic+iago-v2": "43f1d2e7a0f0a6a2",
+    "classic+nomidflip-6x6": "e570e17e59e558d5",
+    "classic+nomidflip": "2da9ad9ace23092d",
+    "classic+nomidflip-v2": "63a6255f2fed1f9c",
+    "classic-6x6": "fa28cff21d73ff0a",
+    "classic": "9380276c21387778",
+    "delflank": "c39e60437f2cdeb6",
+    "holdem-pluribus": "671606445e32016c",
+    "holdem": "b86965c17fb181bb",
+    "iago": "6110ad668295a5b1",
+    "nomidflip": "bcc14b1901e8b250",
+}
+
+
+def test_a_shipped_name_keeps_its_weights():
+    """Better weights ship under a new name, which is added here."""
+    found = {name: checkpoint.read_card(MODELS / name)["fingerprint"] for name in shipped()}
+    assert found == FINGERPRINTS
+
+
 def test_shipped_data_is_half_precision_and_within_its_budget():
-    assert sum(path.stat().st_size for path in DATA.rglob("*")) < 55e6
+    assert sum(path.stat().st_size for path in DATA.rglob("*")) < 65e6
     for name in shipped():
         with safe_open(MODELS / name / "model.safetensors", "pt") as file:
             assert {file.get_tensor(key).dtype for key in file.keys()} == {torch.float16}  # noqa: SIM118
