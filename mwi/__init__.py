@@ -94,7 +94,7 @@ if TYPE_CHECKING:
     from mwi.worlds.registry import register_world as register_world
     from mwi.worlds.registry import world as world
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 _MODULES = {
     "Alignment": "hooks.geometry.alignment",
