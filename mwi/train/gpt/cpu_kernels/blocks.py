@@ -89,34 +89,52 @@ def _forward(x: Games, maps: _Maps, bias: Stream, tape: _Tape) -> None:
 
 
 @kernel
-def _backward(
-    d_games: Games, transposed: _Maps, d_maps: _Maps, d_bias: Stream, tape: _Tape, work: _Tape
+def _attention_backward(
+    d_x: Stream, transposed: _Maps, d_maps: _Maps, layer: int, tape: _Tape, slot: int, work: _Tape
 ) -> None:
+    s = tape.streams[slot]
+    attn_in, q, k, v, z = s[0], s[1], s[2], s[3], s[4]
     d_in, d_z, d_qkv = work.streams[0, 0], work.streams[0, 1], work.streams[0, 2:5]
-    d_hidden = work.hidden[0, 0]
-    for layer in range(len(d_bias) - 1, -1, -1):
-        for game in range(len(d_games)):
-            d_x, slot = d_games[game], layer * len(d_games) + game
-            mlp_in = tape.streams[slot, 5]
-            rectified, activated = tape.hidden[slot, 0], tape.hidden[slot, 1]
-            add_weight_gradient(activated, d_x, d_maps.down, layer)
-            linear(d_x, transposed.down, layer, d_hidden, False)
-            activate_backward(rectified, d_hidden, d_bias[layer : layer + 1])
-            add_weight_gradient(mlp_in, d_hidden, d_maps.up, layer)
-            linear(d_hidden, transposed.up, layer, d_in, False)
-            add_normalise_backward(mlp_in, tape.scales[slot, 1], d_in, d_x)
+    add_weight_gradient(z, d_x, d_maps.out, layer)
+    linear(d_x, transposed.out, layer, d_z, False)
+    attend_backward(q, k, v, tape.patterns[slot], d_z, work.patterns[0], d_qkv)
+    for part in range(3):
+        add_weight_gradient(attn_in, d_qkv[part], d_maps[part], layer)
+        linear(d_qkv[part], transposed[part], layer, d_in, part > 0)
+    add_normalise_backward(attn_in, tape.scales[slot, 0], d_in, d_x)
 
-        for game in range(len(d_games)):
-            d_x, slot = d_games[game], layer * len(d_games) + game
-            s = tape.streams[slot]
-            attn_in, q, k, v, z = s[0], s[1], s[2], s[3], s[4]
-            add_weight_gradient(z, d_x, d_maps.out, layer)
-            linear(d_x, transposed.out, layer, d_z, False)
-            attend_backward(q, k, v, tape.patterns[slot], d_z, work.patterns[0], d_qkv)
-            for part in range(3):
-                add_weight_gradient(attn_in, d_qkv[part], d_maps[part], layer)
-                linear(d_qkv[part], transposed[part], layer, d_in, part > 0)
-            add_normalise_backward(attn_in, tape.scales[slot, 0], d_in, d_x)
+
+@kernel
+def _mlp_backward(
+    d_x: Stream,
+    transposed: _Maps,
+    d_maps: _Maps,
+    d_bias: Stream,
+    layer: int,
+    tape: _Tape,
+    slot: int,
+    work: _Tape,
+) -> None:
+    mlp_in, rectified, activated = tape.streams[slot, 5], tape.hidden[slot, 0], tape.hidden[slot, 1]
+    d_in, d_hidden = work.streams[0, 0], work.hidden[0, 0]
+    add_weight_gradient(activated, d_x, d_maps.down, layer)
+    linear(d_x, transposed.down, layer, d_hidden, False)
+    activate_backward(rectified, d_hidden, d_bias[layer : layer + 1])
+    add_weight_gradient(mlp_in, d_hidden, d_maps.up, layer)
+    linear(d_hidden, transposed.up, layer, d_in, False)
+    add_normalise_backward(mlp_in, tape.scales[slot, 1], d_in, d_x)
+
+
+@kernel
+def _backward(
+    d_x: Games, transposed: _Maps, d_maps: _Maps, d_bias: Stream, tape: _Tape, work: _Tape
+) -> None:
+    for layer in range(len(d_bias) - 1, -1, -1):
+        first = layer * len(d_x)
+        for game in range(len(d_x)):
+            _mlp_backward(d_x[game], transposed, d_maps, d_bias, layer, tape, first + game, work)
+        for game in range(len(d_x)):
+            _attention_backward(d_x[game], transposed, d_maps, layer, tape, first + game, work)
 
 
 def _empty(*shape: int) -> np.ndarray:
