@@ -13,12 +13,15 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mwi import inputs, results, stats
+from mwi.cleanup import tool
+from mwi.inputs import prompts, splits
+from mwi.inputs.batches import batches, with_progress
 from mwi.results import Panel, Result
-from mwi.undo import tool
-from mwi.worlds.base import Episodes, World
+from mwi.worlds.base import FIT_SEED, Episodes, World
 
 METRICS = ("alpha", "top1_legal", "legal_mass", "kl")
 _ALL = (*METRICS, "loss")
+_GAMES_FOR_KINDS = 2000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -154,9 +157,8 @@ def evaluate(model: Any, games: inputs.Games) -> Evaluation:
     Guide: [predictions](hooks.md#predictions).
     """
     scorer = Scorer(model, inputs.right_padded(inputs.as_episodes(model, games)))
-    for rows, batch in inputs.batches(model, scorer.tokens, "scoring"):
-        with inputs.without_dropout(model):
-            scorer.add(rows, model(batch))
+    for batch in with_progress(batches(model, scorer.text), "scoring"):
+        scorer.add(batch.span, batch.spread(batch.run(model)))
     return scorer.result()
 
 
@@ -164,13 +166,13 @@ class Scorer:
     """It is given the logits a batch at a time, so that one pass can serve other measures too."""
 
     def __init__(self, model: Any, games: Episodes) -> None:
-        tokens, _ = inputs.tokens_and_mask(model, games)
+        self.text = prompts.fitted(model, games)
         self._followed = games.mask[:, 1:] & (games.world.loss_weights(games)[:, :-1] > 0)
-        self._scored = self._followed[:, : tokens.shape[1]]
+        self._scored = self._followed[:, : self.text.mask.shape[1]]
         if not self._scored.any():
             raise ValueError("nothing to score: every game has just one move")
         n_pos = self._scored.shape[1]
-        self.tokens, self._games, self._truth = tokens[:, :n_pos], games, _truth(model, games.world)
+        self._games, self._truth = games, _truth(model, games.world)
         self._scores = np.full((len(games), len(_ALL), n_pos), np.nan, dtype=np.float32)
 
     def add(self, rows: slice, logits: Float[Tensor, "game pos vocab"]) -> None:
@@ -203,16 +205,20 @@ class Scorer:
 def _by_kind(
     games: Episodes, losses: Float[np.ndarray, "game pos"], scored: Bool[np.ndarray, "game pos"]
 ) -> pd.DataFrame | None:
-    """Views of one recorded game count as one, in the table's counts and in the intervals."""
-    origins = np.arange(len(games)) if games.origins is None else games.origins
-    source, tables = np.unique(origins, return_inverse=True)[1], {}
-    for kind, rows in games.world.token_kinds(games).items():
+    """Views and copies of one game count as one, in the table's counts and in the intervals."""
+    if not (kinds := games.world.token_kinds(games)):
+        return None
+    # Which tokens a kind has is the world's to say. Read off the games, it would give them away.
+    sampled = games.world.sample(_GAMES_FOR_KINDS, FIT_SEED)
+    places, source, tables = games.world.token_kinds(sampled), splits.copies(games), {}
+    for kind, rows in kinds.items():
         game, pos = np.nonzero(scored & (rows[:, : scored.shape[1]] >= 0))
         if not len(game):
             continue
-        own, token = source[game], np.unique(games.tokens[game, pos + 1], return_inverse=True)[1]
-        row, n_tokens = rows[game, pos], token.max() + 1
-        hits, total = (_in_other_games(own, key) for key in (row * n_tokens + token, row))
+        n_tokens = max(len(np.unique(sampled.tokens[:, 1:][places[kind][:, :-1] >= 0])), 1)
+        own, row = splits.numbered(source[game]), rows[game, pos]
+        cell = row * len(games.world.vocab) + games.tokens[game, pos + 1]
+        hits, total = (_in_other_games(own, key) for key in (cell, row))
         model, table = losses[game, pos], -np.log((hits + 0.5) / (total + 0.5 * n_tokens))
         sums = [np.bincount(own, each) for each in (model, table, model - table)]
         axes = {"arm": ["model", "frequency table", "difference"]}

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Num
-from numpy.typing import ArrayLike
 
 _RESAMPLES, _CHUNK = 1000, 50
 _GROUPS = 1000
@@ -28,16 +27,31 @@ def bootstrap(
     def resampled(times: np.ndarray) -> np.ndarray:
         return statistic(*(np.tensordot(times.astype(float), array, 1) for array in arrays))
 
-    rng, chances = np.random.default_rng(0), np.full(n, 1 / n)
+    rng, chances = np.random.default_rng(0), np.ones(n) / max(n, 1)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # 0 / 0 is the NaN promised above
+        value = resampled(np.ones((1, n)))
+        if n < 2:
+            return np.concatenate([value, value * np.nan, value * np.nan])
         draws = [
             resampled(rng.multinomial(n, chances, _CHUNK)) for _ in range(_RESAMPLES // _CHUNK)
         ]
-        every = np.concatenate(draws)
-        percentile = np.nanpercentile if np.isnan(every).any() else np.percentile  # far quicker
-        ends = percentile(every, [2.5, 97.5], axis=0)
-        return np.concatenate([resampled(np.ones((1, n))), ends if n > 1 else ends * np.nan])
+        return np.concatenate([value, interval(value[0], np.concatenate(draws))])
+
+
+def interval(
+    value: Float[np.ndarray, "*cell"], draws: Float[np.ndarray, "draw *cell"]
+) -> Float[np.ndarray, "2 *cell"]:
+    """The middle 95% of the draws, stretched to `value` where resampling is biased past it."""
+    percentile = np.nanpercentile if np.isnan(draws).any() else np.percentile  # far quicker
+    low, high = percentile(draws, [2.5, 97.5], axis=0)
+    return np.stack([np.minimum(low, value), np.maximum(high, value)])
+
+
+def beyond_noise(gaps: Float[np.ndarray, " game"], scale: float) -> bool:
+    """Whether a mean is told from 0 by its interval, and from rounding in numbers of `scale`."""
+    value, low, high = ratio(gaps, np.ones(len(gaps)))
+    return bool(abs(value) > 1e-5 * max(scale, 1e-3) and not low <= 0 <= high)
 
 
 def ratio(
@@ -74,26 +88,31 @@ def means(values: Num[np.ndarray, "game *cell"], axes: Mapping[str, Sequence[Any
 
 
 class Tally:
-    """Sums for each game, in bounded memory: past a thousand, games share that many groups.
+    """Sums for each game, in bounded memory: past a thousand, games share that many rows.
 
-    The groups are independent as the games are, so resampling them gives the same intervals.
+    The rows are independent as the games are, so resampling them gives the same intervals. Games
+    that are not independent, such as copies, are put in one row by giving them one of `groups`.
     """
 
     def __init__(self) -> None:
         self._sums: dict[str, np.ndarray] = {}
+        self._used = np.zeros(_GROUPS, dtype=bool)
         self.games = 0
 
-    def add(self, **per_game: ArrayLike) -> None:
+    def add(self, groups: np.ndarray | None = None, /, **per_game: Any) -> None:
+        n = len(next(iter(per_game.values())))
+        rows = (self.games + np.arange(n) if groups is None else groups) % _GROUPS
+        self._used[rows] = True
         for name, given in per_game.items():
             values = np.asarray(given.cpu() if hasattr(given, "cpu") else given)
             if name not in self._sums:
                 kind = np.float64 if values.dtype.kind == "f" else np.int32
                 self._sums[name] = np.zeros((_GROUPS, *values.shape[1:]), dtype=kind)
-            np.add.at(self._sums[name], (self.games + np.arange(len(values))) % _GROUPS, values)
-        self.games += len(values)
+            np.add.at(self._sums[name], rows, values)
+        self.games += n
 
     def __getitem__(self, name: str) -> Num[np.ndarray, "game ..."]:
-        return self._sums[name][: self.games]
+        return self._sums[name][self._used]
 
 
 def f1_and_balanced_accuracy(

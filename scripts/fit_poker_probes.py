@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 
 import mwi
-from mwi.hooks.core import sites
+from mwi.hooks.access import sites
 from mwi.hooks.probes.stored import probe_path
 from mwi.studies.catalogue import GAMES
 from mwi.studies.poker import decoding, readout

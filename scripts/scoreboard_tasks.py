@@ -13,7 +13,7 @@ import torch
 import mwi
 from mwi.scoring.tracks import planted, stored
 from mwi.worlds.base import FIT_SEED, TEST_SEED
-from mwi.worlds.othello.shared import ambiguous_prefixes
+from mwi.worlds.othello.ambiguous_prefixes import ambiguous_prefixes
 from mwi.worlds.poker import observer, vocab
 from mwi.worlds.poker.equity import N_LEVELS
 

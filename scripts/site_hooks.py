@@ -26,7 +26,7 @@ def on_files(files: Files, config: Any) -> Files:
 
 def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     if page.file.src_uri == "api.md":
-        markdown += "".join(f"\n::: mwi.{module}.{name}\n" for name, module in mwi._MODULES.items())
+        markdown += "".join(f"\n::: {getattr(mwi, x).__module__}.{x}\n" for x in mwi.__all__)
         markdown += "\n## Other things that they return\n"
         for name, members in RESULTS.items():
             options = f"heading_level: 3, merge_init_into_class: false, members: {members.split()}"

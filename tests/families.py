@@ -258,7 +258,7 @@ def n_hooks(model):
 
 def exported(model, **card):
     """One of the trainer's GPTs, as `mwi.load` would give it."""
-    from mwi.models import lens
+    from mwi.models import builders
     from mwi.models.checkpoint import Checkpoint
 
-    return lens.hooked_transformer(Checkpoint(card, model.cfg, model.export()), "cpu")
+    return builders.hooked_transformer(Checkpoint(card, model.cfg, model.export()), "cpu")

@@ -126,9 +126,6 @@ def _poker_report(args: argparse.Namespace, hands: Any, source: str) -> Output:
     replay = measure(args.model, model, hands, source, shown, probe_hands=n)
     page = render(replay).encode(errors="replace")
     if args.out is _PAGE:
-        # Programs may look for it under the older name, which it takes from no other report.
-        if not _PAGE.exists() or b" believes during a hand</h1>" in _PAGE.read_bytes():
-            write_bytes(_PAGE, page)
         args.out = _POKER_PAGE
     write_bytes(args.out, page)
     columns = ["street", "actor", "token", *replay.actions.filter(regex="true|decoded")]

@@ -12,7 +12,8 @@ from mwi import inputs
 from mwi.choices import only_match
 from mwi.dialogue.cards import CARDS
 from mwi.explorer.view import AGENT, Control, Panel, View, call, chart, inside, text
-from mwi.hooks.core import capture, sites
+from mwi.hooks.access import sites
+from mwi.hooks.core import capture
 from mwi.hooks.steering.knockouts import knock_out
 from mwi.models import agent_file
 from mwi.models.catalogue import shipped_agents
@@ -28,7 +29,7 @@ _MOST_SHOWN, _EPISODES, _STEPS = 24, 5, 500
 class Episode(View):
     def __init__(self, agent: Any, games: inputs.Games) -> None:
         super().__init__()
-        observations, self._mask = inputs.tokens_and_mask(agent, games)
+        observations, self._mask = inputs.checked(agent, games)
         self._observations = observations if observations.ndim == 3 else observations[:, None]
         self.agent, self._card = agent, CARDS.get(agent.card["task"])
         self.settings = {"game": 0, "step": 0, "knock_out": _NONE, "level": 0.0}

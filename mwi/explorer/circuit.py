@@ -11,13 +11,12 @@ from torch import Tensor
 
 from mwi import inputs
 from mwi.explorer.view import MODEL, Edit, Panel, call
+from mwi.hooks.access.sites import Hookable
 from mwi.hooks.circuits.circuit import DRAWN, Circuit, numbers_in
-from mwi.hooks.circuits.cutting import ablate_edges
+from mwi.hooks.circuits.edge_ablation import ablate_edges
 from mwi.hooks.circuits.graph import Graph
-from mwi.hooks.core import prompts
-from mwi.hooks.core.designs import required_design
-from mwi.hooks.core.fast import FastForward
-from mwi.hooks.core.sites import Hookable
+from mwi.hooks.engine.transformer import transformer_of
+from mwi.inputs import prompts
 from mwi.viz import graphs
 
 
@@ -27,8 +26,8 @@ class CircuitPanel:
     ) -> None:
         if not isinstance(circuit, Circuit):
             raise TypeError("circuit= takes a Circuit, which mwi.circuit makes from a list")
-        self._model, self._design = model, required_design(model, "a circuit")
-        self.graph = Graph.of(FastForward(self._design))
+        self._model, self._transformer = model, transformer_of(model, "a circuit")
+        self.graph = Graph.of(self._transformer)
         numbers_in(self.graph, circuit)
         self._corrupt = None if corrupt is None else prompts.whole(model, corrupt)
         if self._corrupt is not None and len(self._corrupt) != n_games:
@@ -54,7 +53,7 @@ class CircuitPanel:
     def written(self, mlp_out: Float[Tensor, " d"]) -> Float[np.ndarray, " vocab"]:
         """What an MLP adds directly to each logit, as a share of the most that it adds to any."""
         with torch.no_grad():
-            added = self._design.to_logits(mlp_out).cpu().numpy()
+            added = self._transformer.to_logits(mlp_out).cpu().numpy()
         return (added - added.mean()) / (abs(added - added.mean()).max() or 1)
 
     def panel(self, off: Sequence[str], node: str) -> Panel:

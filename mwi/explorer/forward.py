@@ -11,9 +11,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import capture, sites
-from mwi.hooks.core.adapters import hooked
-from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.access import sites
+from mwi.hooks.access.hooking import hooked
+from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.core import capture
 
 Acts = dict[str, Float[Tensor, "layer 1 pos d"]]
 

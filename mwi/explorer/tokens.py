@@ -32,13 +32,15 @@ from mwi.explorer.view import (
     rounded,
     text,
 )
-from mwi.hooks.core import edits, prompts, sites
-from mwi.hooks.core.adapters import has_hooks
-from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.access import sites
+from mwi.hooks.access.hooking import has_hooks
+from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.core import edits
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.probes.stored import load_probe
 from mwi.hooks.probes.training import train_probe
 from mwi.hooks.steering.directions import steer
+from mwi.inputs import prompts
 from mwi.models.catalogue import name_of
 from mwi.viz import theme
 from mwi.worlds import registry

@@ -21,10 +21,11 @@ from mwi.explorer.othello import Boards
 from mwi.explorer.poker import Hand
 from mwi.explorer.tokens import Tokens
 from mwi.explorer.view import View
+from mwi.hooks.access import sites
+from mwi.hooks.access.sites import Hookable
 from mwi.hooks.circuits.circuit import Circuit
-from mwi.hooks.core import prompts, sites
-from mwi.hooks.core.sites import Hookable
 from mwi.hooks.probes.probe import Probe
+from mwi.inputs import prompts
 from mwi.models.loading import load
 from mwi.studies.html import pages
 from mwi.viz import theme

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from mwi.models import checkpoint, importers, lens, published
+from mwi.models import builders, checkpoint, importers, published
 from mwi.models.catalogue import is_published, locate
 from mwi.models.checkpoint import Checkpoint
 
@@ -49,7 +49,7 @@ def load(
 
     Guide: [models](models.md).
     """
-    return _loaded(lens.built, model, device, world, n_heads)
+    return _loaded(builders.built, model, device, world, n_heads)
 
 
 def load_bridge(
@@ -78,7 +78,7 @@ def load_bridge(
 
     Guide: [models](models.md).
     """
-    return _loaded(lens.bridge, model, device, world, n_heads)
+    return _loaded(builders.bridge, model, device, world, n_heads)
 
 
 def read(

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from mwi.reservoirs.scales import CEILING, FLOOR, Scales
 
@@ -45,6 +45,21 @@ def calibrate(rates: Rates, initial: Float[np.ndarray, " species"]) -> Scales:
         deviation = np.max([late.std((0, 1)), 0.1 * np.abs(mean), 0.05 * travelled], axis=0)
         signed = (whole.min((0, 1)) < -0.01 * deviation) | (initial < 0)
         return around(rates, mean, np.where(deviation > 0, deviation, typical), signed)
+
+
+def goes_negative(
+    rates: Rates, mean: Float[np.ndarray, " species"], deviation: Float[np.ndarray, " species"]
+) -> Bool[np.ndarray, " species"]:
+    """A concentration stops falling at 0. A species near 0 that falls past it is not one."""
+    z = np.random.default_rng(0).standard_normal((len(mean), 100))
+    states = mean[:, None] + deviation[:, None] * z
+    states[mean >= 0] = abs(states[mean >= 0])
+    found = mean < 0
+    for species in np.flatnonzero(~found & (mean < deviation)):
+        at_zero = states.copy()
+        at_zero[species] = 0
+        found[species] = (rates(at_zero, 0.0)[species] < 0).any()
+    return found
 
 
 def around(

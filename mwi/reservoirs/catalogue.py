@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi.reservoirs import networks
-from mwi.reservoirs.calibration import around
+from mwi.reservoirs.calibration import around, goes_negative
 from mwi.reservoirs.dynamics import Equations, Function, Network, Reservoir
 from mwi.reservoirs.equations.program import Program
 from mwi.reservoirs.scales import Scales
@@ -43,7 +43,8 @@ def reservoir(
         mean: The level of each species around which an agent works. By default it is found by
             simulating the system.
         deviation: How far an agent moves each species from that level. It goes with `mean`.
-        signed: Allow species below 0, which concentrations cannot be.
+        signed: Allow every species below 0. Otherwise that is allowed only for one that starts
+            there, has its mean there, or is driven there by its rate.
         ignore_events: Leave out an SBML file's events, which are otherwise refused.
 
     Returns:
@@ -78,7 +79,9 @@ def reservoir(
         given = [np.asarray(values, dtype=float) for values in (mean, deviation)]
         if any(values.shape != found.initial.shape for values in given):
             raise ValueError(f"mean and deviation need a number for each of {found.species}")
-        found._scales = around(found._simulator(), given[0], given[1], signed)
+        rates, (middle, spread) = found._simulator(), given
+        below = signed | (found.initial.numpy() < 0) | goes_negative(rates, middle, spread)
+        found._scales = around(rates, middle, spread, below)
     return found
 
 

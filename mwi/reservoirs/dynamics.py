@@ -15,11 +15,11 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from mwi.cleanup import undoing
 from mwi.reservoirs.calibration import calibrate
 from mwi.reservoirs.equations.compiled import Compiled
 from mwi.reservoirs.equations.program import Program
 from mwi.reservoirs.scales import Scales
-from mwi.undo import undoing
 
 State = Float[Tensor, "*batch species"]
 

@@ -13,12 +13,14 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mwi import inputs, results, stats
-from mwi.hooks.core.sites import Hookable
+from mwi.cleanup import tool
+from mwi.hooks.access.sites import Hookable
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.steering.interventions import STRENGTH, run_arms, towards
 from mwi.hooks.steering.responses import check_comparable
+from mwi.inputs import prompts
+from mwi.inputs.batches import games_per_batch
 from mwi.results import Panel, Result
-from mwi.undo import tool
 from mwi.worlds.base import Episodes
 from mwi.worlds.othello.board import BoardWorld
 from mwi.worlds.othello.variants import CLASSES, EMPTY, MINE, YOURS, Variant
@@ -166,14 +168,15 @@ def score_edits(
     check_comparable(model, probe, others)
     probes, arms = {"probe": probe, **others}, (*ARMS, *others)
     seen = np.all([each._seen.numpy() for each in probes.values()], axis=0)
-    tokens, _ = inputs.tokens_and_mask(model, games)
+    tokens = prompts.fitted(model, games).tokens
     rng = np.random.default_rng(seed)
     cases = _draw(world, games, tokens.shape[1], seen, n, rng)
 
     order = np.argsort([case.pos for case in cases])  # short prefixes then share short batches
     probs = np.empty((len(cases), len(arms), len(world.vocab)), dtype=np.float32)
-    for rows, batch in inputs.batches(model, tokens[[cases[i].game for i in order]], "editing"):
+    for rows in inputs.row_batches(len(cases), games_per_batch(model, tokens.shape[1]), "editing"):
         chosen = [cases[i] for i in order[rows]]
+        batch = tokens[[case.game for case in chosen]].to(inputs.device(model))
         probs[order[rows]] = _predict(model, probes, batch, chosen, strength, rng).cpu().numpy()
     return EditScore(cases, probs, arms)
 

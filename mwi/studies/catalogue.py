@@ -9,12 +9,12 @@ from pkgutil import resolve_name
 from typing import Any
 
 from mwi import inputs
-from mwi.hooks.core.sites import Hookable, fingerprint
+from mwi.cleanup import tool
+from mwi.hooks.access.sites import Hookable, fingerprint
 from mwi.studies.findings import Study
 from mwi.studies.names import OF_AGENTS, STUDIES
 from mwi.studies.othello.context import StudyContext
 from mwi.studies.poker import study as poker
-from mwi.undo import tool
 
 GAMES = 300
 _FEWEST, _MOST = 12, 5000

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mwi
-from mwi.hooks.core import fast
+from mwi.hooks.engine import fused as fast
 from tests import families
 from tests.hugging_face import FAMILIES, HEADS, VOCAB, Alone, D, encoded
 

@@ -9,7 +9,7 @@ import torch
 
 import mwi
 from mwi.cli import main
-from mwi.hooks.core import fast
+from mwi.hooks.engine import fused as fast
 
 
 @pytest.mark.parametrize("name", ["classic-6x6", "holdem"])

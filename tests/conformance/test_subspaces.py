@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import mwi
-from mwi.hooks.core import sites
+from mwi.hooks.access import sites
 from mwi.hooks.steering.interchange import Interchange, logits_of
 from mwi.hooks.steering.subspaces import random_basis
 from tests.hugging_face import Alone, D, encoded

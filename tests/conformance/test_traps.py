@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 import mwi
-from mwi.hooks.core import capture, fast, sites
-from mwi.hooks.core.adapters import hooked
+from mwi.hooks.access import sites
+from mwi.hooks.access.hooking import hooked
+from mwi.hooks.core import capture
+from mwi.hooks.engine import fused as fast
 from tests import families
 from tests.families import FAMILIES, GPT2_SITES, D, PlainGPT, hooked_transformer
 

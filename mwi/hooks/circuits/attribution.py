@@ -9,14 +9,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mwi.hooks.access.hooking import hooked
+from mwi.hooks.access.sites import Point
 from mwi.hooks.circuits.effects import Effects
 from mwi.hooks.circuits.sweeps import Run, Sources, effects, source_of
-from mwi.hooks.core.adapters import hooked
-from mwi.hooks.core.batches import Batch, with_progress
 from mwi.hooks.core.edits import precise
 from mwi.hooks.core.gradients import OrdinaryTensors
 from mwi.hooks.core.metrics import require_gradient
-from mwi.hooks.core.sites import Point
+from mwi.inputs.batches import Batch, with_progress
 
 
 def attribute(run: Run, sources: Sources) -> Effects:

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from mwi import inputs
-from mwi.hooks.circuits.cutting import Cutter
+from mwi.hooks.access.designs import required_design
+from mwi.hooks.access.sites import Hookable
+from mwi.hooks.circuits.edge_ablation import Cutter
 from mwi.hooks.circuits.graph import Graph, node_of
-from mwi.hooks.core.designs import required_design
-from mwi.hooks.core.fast import FastForward
-from mwi.hooks.core.sites import Hookable
+from mwi.hooks.engine.fused import FastForward
 from mwi.results import Panel, Result
 from mwi.store import Format
 

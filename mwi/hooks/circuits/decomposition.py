@@ -15,16 +15,19 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs, results, stats
-from mwi.hooks.core import capture, edits, fast, positions, prompts, sites
-from mwi.hooks.core.adapters import has_hooks, output_matrix
-from mwi.hooks.core.batches import Batch, batches, with_progress
-from mwi.hooks.core.designs import described, required_design
-from mwi.hooks.core.positions import Positions
-from mwi.hooks.core.sites import Hookable, Point
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.designs import described, required_design
+from mwi.hooks.access.hooking import has_hooks, output_matrix
+from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.core import capture, edits
 from mwi.hooks.core.usual_metrics import Answers, tokens_of
+from mwi.hooks.engine import fused as fast
 from mwi.hooks.probes.probe import Choice, Probe, indices
+from mwi.inputs import positions, prompts
+from mwi.inputs.batches import Batch, batches, with_progress
+from mwi.inputs.positions import Positions
 from mwi.results import Panel, Result
-from mwi.undo import tool
 
 Reader = Callable[
     [Tensor, Tensor], tuple[Float[Tensor, "#n d feature"], Float[Tensor, "#n feature"]]

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from mwi import inputs
 from mwi.hooks.circuits.graph import Graph, outputs
-from mwi.hooks.core.batches import Batch
-from mwi.hooks.core.fast import FastForward
 from mwi.hooks.core.gradients import OrdinaryTensors
 from mwi.hooks.core.metrics import Metric
-from mwi.hooks.core.prompts import Prompts
+from mwi.hooks.engine.fused import FastForward
+from mwi.inputs.batches import Batch
+from mwi.inputs.prompts import Prompts
 
 
 def estimates(

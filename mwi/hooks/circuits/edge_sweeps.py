@@ -11,14 +11,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.circuits.cells import Span
+from mwi.cleanup import tool
 from mwi.hooks.circuits.edge_estimates import output_of
 from mwi.hooks.circuits.graph import Graph
-from mwi.hooks.core.batches import Batch
-from mwi.hooks.core.fast import Earlier, FastForward
+from mwi.hooks.circuits.sweep_grid import Span
 from mwi.hooks.core.metrics import Metric
-from mwi.hooks.core.prompts import Prompts
-from mwi.undo import tool
+from mwi.hooks.engine.fused import Earlier, FastForward
+from mwi.inputs.batches import Batch
+from mwi.inputs.prompts import Prompts
 
 _MAX_BYTES = 2**31
 _TOKENS_AT_ONCE, _MOST_AT_ONCE = 800, 8

@@ -12,18 +12,18 @@ from torch import Tensor
 
 from mwi import inputs
 from mwi.choices import require_one_of
-from mwi.hooks.circuits.cells import Span, Where, spans_of
+from mwi.cleanup import tool
+from mwi.hooks.access.sites import Hookable
 from mwi.hooks.circuits.edge_estimates import estimates, output_of
 from mwi.hooks.circuits.edge_scores import EdgeScores
 from mwi.hooks.circuits.edge_sweeps import exact
 from mwi.hooks.circuits.graph import Graph, engine_of
 from mwi.hooks.circuits.patching import paired
-from mwi.hooks.core.batches import Batch
-from mwi.hooks.core.fast import FastForward
+from mwi.hooks.circuits.sweep_grid import Span, Where, spans_of
 from mwi.hooks.core.metrics import Metric, MetricFunction, Values, count_aloud
-from mwi.hooks.core.prompts import Prompts
-from mwi.hooks.core.sites import Hookable
-from mwi.undo import tool
+from mwi.hooks.engine.fused import FastForward
+from mwi.inputs.batches import Batch
+from mwi.inputs.prompts import Prompts
 
 _MAX_VALUES = 2**27
 

@@ -10,14 +10,14 @@ import pandas as pd
 import torch
 
 from mwi import inputs, results, stats
+from mwi.cleanup import tool
+from mwi.hooks.access.sites import Hookable
 from mwi.hooks.circuits.circuit import Circuit, numbers_in
-from mwi.hooks.circuits.cutting import Cutter
+from mwi.hooks.circuits.edge_ablation import Cutter
 from mwi.hooks.circuits.edge_scores import EdgeScores
 from mwi.hooks.circuits.patching import paired
 from mwi.hooks.core.metrics import Metric, MetricFunction, Values, count_aloud
-from mwi.hooks.core.sites import Hookable
 from mwi.results import Panel, Result
-from mwi.undo import tool
 
 SIZES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 _MEANING = "Faithfulness is 1 for the whole model's metric and 0 for that with no edges"

@@ -18,12 +18,13 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mwi.hooks.core import fast, sites
-from mwi.hooks.core.adapters import has_hooks
-from mwi.hooks.core.batches import Batch
-from mwi.hooks.core.designs import described, required_design
-from mwi.hooks.core.prompts import Prompts
-from mwi.hooks.core.sites import Hookable
+from mwi.hooks.access import sites
+from mwi.hooks.access.designs import described, required_design
+from mwi.hooks.access.hooking import has_hooks
+from mwi.hooks.access.sites import Hookable
+from mwi.hooks.engine import fused as fast
+from mwi.inputs.batches import Batch
+from mwi.inputs.prompts import Prompts
 
 _MAX_EDGES = 2_000_000
 

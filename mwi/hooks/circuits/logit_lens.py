@@ -11,13 +11,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import inputs, results, stats
-from mwi.hooks.core import capture, edits, positions, prompts, sites, words
-from mwi.hooks.core.adapters import hooked
-from mwi.hooks.core.batches import batches, with_progress
-from mwi.hooks.core.positions import Positions
-from mwi.hooks.core.sites import Hookable
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.hooking import hooked
+from mwi.hooks.access.sites import Hookable
+from mwi.hooks.core import capture, edits
+from mwi.inputs import positions, prompts, tokenizing
+from mwi.inputs.batches import batches, with_progress
+from mwi.inputs.positions import Positions
 from mwi.results import Panel, Result
-from mwi.undo import tool
 
 _MAX_LOGITS = 2**28
 
@@ -117,7 +119,7 @@ def logit_lens(model: Hookable, games: inputs.Games, *, pos: Positions = -1) -> 
     )
     axes = {"metric": [*measures], "layer": range(len(points))}
     top = {
-        f"game {game[i]}, pos {column[i]}": words.names(model, logits[:, i].argmax(1).tolist())
+        f"game {game[i]}, pos {column[i]}": tokenizing.names(model, logits[:, i].argmax(1).tolist())
         for i in range(min(len(game), 8))
     }
     table = stats.table(totals.numpy(), chosen.sum(1).numpy()[:, None, None], axes)

@@ -11,16 +11,18 @@ from torch import Tensor
 
 from mwi import inputs
 from mwi.choices import require_one_of
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.circuits.attribution import attribute
-from mwi.hooks.circuits.cells import Grid, Where
 from mwi.hooks.circuits.effects import Effects
+from mwi.hooks.circuits.sweep_grid import Grid, Where
 from mwi.hooks.circuits.sweeps import Sources, run_for, sweep
-from mwi.hooks.core import capture, prompts, sites
-from mwi.hooks.core.batches import Batch
+from mwi.hooks.core import capture
 from mwi.hooks.core.metrics import Metric, MetricFunction
-from mwi.hooks.core.prompts import Prompts
-from mwi.hooks.core.sites import Hookable, Point
-from mwi.undo import tool
+from mwi.inputs import prompts
+from mwi.inputs.batches import Batch
+from mwi.inputs.prompts import Prompts
 
 _METHODS = {"exact": sweep, "attribution": attribute}
 _ABLATIONS = ("zero", "mean", "resample")

@@ -9,17 +9,18 @@ from typing import Any
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.circuits.cells import Grid, Where
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.hooking import hooked, require_editable
+from mwi.hooks.access.sites import Hookable, Point, point_of
 from mwi.hooks.circuits.effects import Effects
 from mwi.hooks.circuits.patching import paired
+from mwi.hooks.circuits.sweep_grid import Grid, Where
 from mwi.hooks.circuits.sweeps import KEPT_BYTES, Run, Sources, sweep
-from mwi.hooks.core import capture, sites
-from mwi.hooks.core.adapters import hooked, require_editable
-from mwi.hooks.core.batches import Batch
+from mwi.hooks.core import capture
 from mwi.hooks.core.edits import spliced
 from mwi.hooks.core.metrics import Metric, MetricFunction
-from mwi.hooks.core.sites import Hookable, Point, point_of
-from mwi.undo import tool
+from mwi.inputs.batches import Batch
 
 Receiver = tuple[str, int] | tuple[str, int, int]
 """A site and a layer, and perhaps a head."""

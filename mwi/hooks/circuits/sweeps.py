@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.circuits.cells import Cell, Grid
+from mwi.hooks.access.hooking import hooked
+from mwi.hooks.access.sites import Point
 from mwi.hooks.circuits.effects import Effects
-from mwi.hooks.core import capture, fast
-from mwi.hooks.core.adapters import hooked
-from mwi.hooks.core.batches import Batch
+from mwi.hooks.circuits.sweep_grid import Cell, Grid
+from mwi.hooks.core import capture
 from mwi.hooks.core.edits import spliced
 from mwi.hooks.core.metrics import Metric, Values, count_aloud
-from mwi.hooks.core.prompts import Prompts
-from mwi.hooks.core.sites import Point
+from mwi.hooks.engine import fused as fast
+from mwi.inputs.batches import Batch
+from mwi.inputs.prompts import Prompts
 
 KEPT_BYTES = 2**28
 _TOKENS_AT_ONCE = 800  # fewer leave the products waiting for weights, and more outgrow the cache

@@ -9,9 +9,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import capture, prompts, sites
-from mwi.hooks.core.sites import Hookable
-from mwi.undo import tool
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.sites import Hookable
+from mwi.hooks.core import capture
+from mwi.inputs import prompts
 
 _MAX_BYTES = 8 * 2**30
 

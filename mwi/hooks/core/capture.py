@@ -12,12 +12,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import fast, sites
-from mwi.hooks.core.adapters import hooked
-from mwi.hooks.core.batches import Batch, batches, with_progress
-from mwi.hooks.core.prompts import Prompts
-from mwi.hooks.core.sites import Hookable, Point
-from mwi.undo import tool
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.hooking import hooked
+from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.engine import fused as fast
+from mwi.inputs.batches import Batch, batches, with_progress
+from mwi.inputs.prompts import Prompts
 
 _WORTH_A_SHORTCUT = 8  # games; it is checked on one
 

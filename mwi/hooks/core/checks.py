@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import capture, prompts, sites
-from mwi.hooks.core.adapters import honours_edits, hooked
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.hooking import honours_edits, hooked
+from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.access.wrapping import Wrapped
+from mwi.hooks.core import capture
 from mwi.hooks.core.edits import spliced
-from mwi.hooks.core.sites import Hookable, Point
-from mwi.hooks.core.wrapping import Wrapped
-from mwi.models.lens import uncompiled
-from mwi.undo import tool
+from mwi.inputs import prompts, uncompiled
 
 _SUMS = {"resid_mid": ("resid_pre", "attn_out"), "resid_post": ("resid_mid", "mlp_out")}
 _GAMES = 4

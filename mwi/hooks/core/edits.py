@@ -12,11 +12,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mwi.hooks.core import batches, sites
-from mwi.hooks.core.adapters import hooked, require_editable
-from mwi.hooks.core.passes import Chooser
-from mwi.hooks.core.positions import Positions, require_one_each
-from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.access import sites
+from mwi.hooks.access.hooking import hooked, require_editable
+from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.core.edit_positions import Chooser
+from mwi.inputs import batches
+from mwi.inputs.positions import Positions, require_one_each
 
 Change: TypeAlias = Callable[[Float[Tensor, "game pos d"]], Float[Tensor, "game pos d"]]
 

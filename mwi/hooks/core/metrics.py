@@ -11,13 +11,14 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import capture, sites
-from mwi.hooks.core.adapters import has_hooks
-from mwi.hooks.core.batches import Batch, batches
+from mwi.hooks.access import sites
+from mwi.hooks.access.hooking import has_hooks
+from mwi.hooks.access.sites import Hookable
+from mwi.hooks.core import capture
 from mwi.hooks.core.edits import as_tensor, precise
 from mwi.hooks.core.one_position import OnePosition
-from mwi.hooks.core.prompts import Prompts
-from mwi.hooks.core.sites import Hookable
+from mwi.inputs.batches import Batch, batches
+from mwi.inputs.prompts import Prompts
 
 MetricFunction: TypeAlias = Callable[[Tensor], Any]
 """From `[game, pos, vocab]` logits to a number, or to one for each game."""

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import prompts, words
+from mwi.cleanup import tool
+from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core.metrics import Metric, MetricFunction, OfActivations
-from mwi.hooks.core.positions import require_one_each
-from mwi.hooks.core.sites import Hookable
-from mwi.undo import tool
+from mwi.inputs import prompts, tokenizing
+from mwi.inputs.positions import require_one_each
 from mwi.worlds.base import as_array, token_array
 
 Answers: TypeAlias = str | int | Sequence[str] | Sequence[int] | np.ndarray | Tensor
@@ -135,5 +135,5 @@ def _set_or_tokens(model: Any, answers: Answers) -> Tensor:
 
 def tokens_of(model: Any, answers: Answers) -> Tensor:
     given = np.atleast_1d(as_array(answers)).ravel().tolist()
-    numbers = [words.single_token(model, x) if isinstance(x, str) else x for x in given]
+    numbers = [tokenizing.single_token(model, x) if isinstance(x, str) else x for x in given]
     return torch.from_numpy(token_array(numbers, inputs.vocab_size(model) or 2**62)[0])

@@ -15,11 +15,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import capture, prompts, sites
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.sites import Hookable
+from mwi.hooks.core import capture
 from mwi.hooks.core.activations import activations
-from mwi.hooks.core.sites import Hookable
+from mwi.inputs import prompts
 from mwi.models.catalogue import locate
-from mwi.undo import tool
 
 _BATCH, _BATCHES_FOR_THE_SCALE = 512, 100
 _MAX_WEIGHTS = 2**30

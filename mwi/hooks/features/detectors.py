@@ -90,6 +90,7 @@ class Detectors:
             )
         by_game = torch.eye(len(batch.mask))[:, batch.mask.nonzero()[:, 0]]
         self._tally.add(
+            batch.groups,
             hits=by_game @ (said * truth[:, self._varies]),
             either=by_game @ (said + truth[:, self._varies]),
             right=by_game @ right,

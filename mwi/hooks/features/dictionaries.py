@@ -12,19 +12,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs, results, stats
 from mwi.choices import require_one_of
-from mwi.hooks.core import sites
-from mwi.hooks.core.sites import Hookable, Point
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.features import karvonen, splicing
 from mwi.hooks.features.detectors import Detectors, require_room
 from mwi.hooks.features.encoders import Encoder, constant, decoder_of, encoder_of, random_directions
 from mwi.hooks.probes.labels import Label, Labelled, Schema
 from mwi.hooks.probes.ridge import RidgeFitter
 from mwi.results import Panel, Result
-from mwi.undo import tool
 
 Tables = tuple[dict[str, pd.DataFrame], pd.DataFrame]
 """The measures of each arm, and the dictionary's best unit for each variable."""
@@ -91,6 +92,7 @@ def score_dictionary(
     variant: str | None = None,
     min_f1: float = 0.9,
     holdout: float = 0.2,
+    groups: ArrayLike | None = None,
     seed: int = 0,
     protocol: str = "mwi",
 ) -> DictionaryScore:
@@ -113,6 +115,8 @@ def score_dictionary(
         variant: In a mixture, label every game by this variant's rules.
         min_f1: The F1 score from which a variable counts as recovered.
         holdout: The share of the games to score on.
+        groups: A name or a number for each game. Games that share one stay on one side of the
+            split, as copies of a game always do.
         seed: Of the split and of the random dictionary.
         protocol: `"karvonen"` scores as Karvonen et al. (2024) do, for figures that can be set
             beside published ones. It splits the games in half, so give it 2,000, and it has no use
@@ -141,7 +145,7 @@ def score_dictionary(
                 "Karvonen's protocol fixes its own split; leave out min_f1 and holdout"
             )
         holdout = 0.5
-    fitted, held_out = (data.only(rows) for rows in inputs.split(len(data.rows), holdout, seed))
+    fitted, held_out = data.split(holdout, seed, groups)
     if protocol == "karvonen":
         tables, variables = _as_published(model, point, encode, fitted, held_out, seed)
     else:

@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mwi import stats
-from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.features.detectors import FEWEST_FIRINGS, THRESHOLDS, TRUSTED_PRECISION, require_room
 from mwi.hooks.features.encoders import Encoder
 from mwi.hooks.probes.labels import Labelled, Schema

@@ -14,15 +14,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import inputs, results, stats
-from mwi.hooks.core import capture, prompts, sites, words
-from mwi.hooks.core.designs import required_design
-from mwi.hooks.core.prompts import Prompts
-from mwi.hooks.core.sites import Hookable, Point
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.designs import required_design
+from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.core import capture
 from mwi.hooks.features.encoders import encoder_of
 from mwi.hooks.probes.labels import Label, Labelled
 from mwi.hooks.probes.probe import Probe
+from mwi.inputs import prompts, tokenizing
+from mwi.inputs.prompts import Prompts
 from mwi.results import Panel, Tables
-from mwi.undo import tool
 
 _CONTEXT, _THRESHOLDS, _BINS, _MOST_TOKENS = 8, 20, 30, 100
 _MAX_LABELS = 2**28
@@ -166,7 +168,8 @@ def _top(model: Hookable, text: Prompts, values: Tensor, n: int) -> Panel:
         if not text.tokens.is_floating_point():
             tokens = text.tokens[game, : pos + 1][text.mask[game, : pos + 1]][-_CONTEXT:].tolist()
             rows.append(
-                row | {"ends with": " ".join(name.strip() for name in words.names(model, tokens))}
+                row
+                | {"ends with": " ".join(name.strip() for name in tokenizing.names(model, tokens))}
             )
         else:
             rows.append(row)
@@ -182,7 +185,9 @@ def _unembedding(model: Hookable, to_logits: Tensor) -> Panel:
             torch.cat([order[:10], order[-10:]]),
             f"{about} These are the ten at each end.",
         )
-    table = pd.DataFrame({"feature": words.names(model, tokens.tolist()), "value": centred[tokens]})
+    table = pd.DataFrame(
+        {"feature": tokenizing.names(model, tokens.tolist()), "value": centred[tokens]}
+    )
     return results.by_feature(
         "unembedding", about, table.assign(side="logits"), by="side", title="weight"
     )

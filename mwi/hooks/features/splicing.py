@@ -14,12 +14,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import inputs, stats
+from mwi.hooks.access.hooking import honours_edits, hooked
+from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.core import capture, edits
-from mwi.hooks.core.adapters import honours_edits, hooked
-from mwi.hooks.core.batches import Batch, batches, known_to_be_causal, with_progress
-from mwi.hooks.core.prompts import Prompts
-from mwi.hooks.core.sites import Hookable, Point
 from mwi.hooks.features.encoders import Encoder
+from mwi.inputs.batches import Batch, batches, known_to_be_causal, with_progress
+from mwi.inputs.prompts import Prompts
 
 
 def measures(

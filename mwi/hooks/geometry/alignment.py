@@ -18,13 +18,17 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mwi import inputs, results, stats
-from mwi.hooks.core import capture, edits, prompts, sites
-from mwi.hooks.core.positions import Positions
-from mwi.hooks.core.sites import Hookable
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.sites import Hookable
+from mwi.hooks.core import capture, edits
 from mwi.hooks.geometry.similarity import Rows, cka_from_moments, paired_rows
 from mwi.hooks.probes.ridge import require_room
+from mwi.inputs import prompts, splits
+from mwi.inputs.batches import games_per_batch
+from mwi.inputs.positions import Positions
 from mwi.results import Panel, Result
-from mwi.undo import tool
+from mwi.worlds.base import Episodes
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -68,7 +72,7 @@ class Alignment(Result):
         R is fitted without the held-out games: to the true pairs, or to `shuffled` ones.
         """
         if (tally := self._held_out) is None:
-            raise ValueError("it takes two or more rows to hold some out")
+            raise ValueError("it takes two or more different rows to hold some out")
         axes = {"arm": _ARMS, "layer": range(len(self.cka))}
         tables = {
             "cosine": stats.table(tally["cosine"], tally["n"][:, None, None], axes),
@@ -97,7 +101,13 @@ class Alignment(Result):
 
 
 def procrustes(
-    a: Rows, b: Rows, *, shared: bool = False, holdout: float = 0.2, seed: int = 0
+    a: Rows,
+    b: Rows,
+    *,
+    shared: bool = False,
+    holdout: float = 0.2,
+    groups: ArrayLike | None = None,
+    seed: int = 0,
 ) -> Alignment:
     """Find the rotation that brings one set of vectors closest to another (orthogonal Procrustes).
 
@@ -111,6 +121,8 @@ def procrustes(
         b: The vectors to reach, paired with those of `a`. Their width may differ.
         shared: Fit one rotation for all layers, in place of one for each.
         holdout: The share of the rows, games or features to score on.
+        groups: A name or a number for each game. Games that share one stay on one side of the
+            split, as copies of a game always do.
         seed: Of that split.
 
     Returns:
@@ -125,8 +137,10 @@ def procrustes(
     Guide: [alignment](alignment.md).
     """
     (x, y), n_axes, dtype = paired_rows(a, b)
-    n = x.shape[1]
-    parts = inputs.split(n, holdout, seed) if n > 1 else (np.arange(n), np.arange(0))
+    same = splits.numbered(
+        hash(x[:, row].cpu().double().numpy().tobytes()) for row in range(x.shape[1])
+    )
+    parts = splits.split(splits.joined(same, groups), holdout, seed)
 
     def pairs(rows: np.ndarray) -> Iterator[Pair]:
         step = max(_ROWS_AT_ONCE // x.shape[2], 2)
@@ -146,6 +160,7 @@ def align(
     site: str = "resid_post",
     shared: bool = False,
     holdout: float = 0.2,
+    groups: ArrayLike | None = None,
     seed: int = 0,
 ) -> Alignment:
     """Find the rotation from one run's activations to another's, without keeping either in memory.
@@ -161,6 +176,8 @@ def align(
         site: The place in each layer to compare, or one hook's full name.
         shared: Fit one rotation for all layers, in place of one for each.
         holdout: The share of the games to score the rotation on.
+        groups: A name or a number for each game. Games that share one stay on one side of the
+            split, as copies of a game always do.
         seed: Of that split.
 
     Returns:
@@ -188,7 +205,7 @@ def align(
         raise ValueError(f"games of shapes {[*mask.shape]} and {[*known.shape]} do not pair up")
 
     def pairs(rows: np.ndarray) -> Iterator[Pair]:
-        size = min(inputs.games_per_batch(each, mask.shape[1]) for each in (model, other_model))
+        size = min(games_per_batch(each, mask.shape[1]) for each in (model, other_model))
         ours = _in_batches_of(size, capture.stream(model, text, points, "aligning", rows, size))
         theirs = _in_batches_of(
             size, capture.stream(other_model, others, other_points, "aligning", rows, size)
@@ -200,7 +217,9 @@ def align(
                 capture.require_finite(acts, site, rows[chunk].min())
             yield a.flatten(3), b.flatten(3), both
 
-    fitted, held_out = inputs.split(len(text), holdout, seed)
+    same = splits.copies(games if isinstance(games, Episodes) else text)
+    fitted, held_out = splits.split(splits.joined(same, groups), holdout, seed)
+    splits.require_held_out(held_out)
     return _fit(pairs(fitted), pairs(held_out), shared, torch.float32)
 
 

@@ -7,18 +7,20 @@ from functools import cached_property
 from typing import Any
 
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from mwi import inputs, results, stats
-from mwi.hooks.core import sites
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core.controls import as_untrained
-from mwi.hooks.core.sites import Hookable
 from mwi.hooks.probes.labels import Label, Labelled
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.probes.probe_score import ProbeScore
 from mwi.hooks.probes.regression_score import RegressionScore
 from mwi.hooks.probes.training import Options, fit
+from mwi.inputs import splits
 from mwi.results import Panel, Result
-from mwi.undo import tool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,6 +88,7 @@ def evaluate_probe(
     label: Label,
     *,
     holdout: float = 0.2,
+    groups: ArrayLike | None = None,
     variant: str | None = None,
     seed: int = 0,
     **options: Any,
@@ -100,6 +103,8 @@ def evaluate_probe(
         games: Games or prompts, in any form that `prompts` takes. They are split in two.
         label: A label's name, a `Target` for these games, or a function from `Episodes` to one.
         holdout: The share of the games to score on.
+        groups: A name or a number for each game. Games that share one stay on one side of the
+            split, as copies of a game always do.
         variant: In a mixture, label every game by this variant's rules, for as long as they fit.
         seed: Of the split, the controls and gradient descent.
         **options: The other options of `train_probe`, such as `site` and `kind`.
@@ -117,7 +122,8 @@ def evaluate_probe(
     """
     settings, data = Options(**options, seed=seed), Labelled.of(model, games, label, variant)
     points = sites.resolve(model, settings.site)
-    fitted, held_out = (data.only(rows) for rows in inputs.split(len(data.rows), holdout, seed))
+    fitted, held_out = data.split(holdout, seed, groups)
+    splits.require_held_out(held_out.rows)
     probe = fit(model, fitted, settings)
     score = probe._score(model, points, held_out)
     with as_untrained(model, seed) as blank:

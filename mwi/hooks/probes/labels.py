@@ -14,9 +14,11 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import capture, prompts
-from mwi.hooks.core.prompts import Prompts
-from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.core import capture
+from mwi.inputs import prompts, splits
+from mwi.inputs.prompts import Prompts
+from mwi.inputs.splits import Groups
 from mwi.worlds.base import Episodes, Target
 
 Label: TypeAlias = str | Target | Callable[[Any], Target]
@@ -45,9 +47,10 @@ class Batch:
     acts: Float[Tensor, "layer game pos d"]
     values: Shaped[Tensor, "game pos *feature"]
     mask: Bool[Tensor, "game pos"]
+    groups: Groups
 
     def cpu(self) -> Batch:
-        return Batch(self.acts.cpu(), self.values.cpu(), self.mask.cpu())
+        return Batch(self.acts.cpu(), self.values.cpu(), self.mask.cpu(), self.groups)
 
     def known(self, schema: Schema) -> tuple[Float[Tensor, "layer n d"], Float[Tensor, "n target"]]:
         """The unmasked positions, with classes one-hot."""
@@ -71,6 +74,8 @@ class Labelled:
     """The games served, in order."""
     label_rows: Rows
     """The game whose label each is given."""
+    groups: Groups
+    """Of all the games, and not only those served."""
 
     @classmethod
     def of(
@@ -86,14 +91,17 @@ class Labelled:
             games = inputs.as_episodes(model, games)
         text = prompts.fitted(model, games)
         mask = text.mask.numpy()
+        groups = splits.copies(games if isinstance(games, Episodes) else text)
         if isinstance(label, Target):
             if label.mask[:, : mask.shape[1]].shape != mask.shape or (
                 label.mask.shape != mask.shape and mask.shape[1] != inputs.size(model, "n_ctx")
             ):
                 raise ValueError(f"the target covers {label.mask.shape} but the games {mask.shape}")
-            return cls.of_target(text, mask, label)
+            return replace(cls.of_target(text, mask, label), groups=groups)
         games = games if isinstance(games, Episodes) else text
-        return cls._whole(text, mask, partial(_compute, games, label, variant))
+        return replace(
+            cls._whole(text, mask, partial(_compute, games, label, variant)), groups=groups
+        )
 
     @classmethod
     def of_target(
@@ -114,10 +122,16 @@ class Labelled:
     ) -> Labelled:
         rows = np.arange(len(mask))
         schema = Schema.of(_checked(target(rows[:1]), mask[:1], rows))
-        return cls(text, mask, schema, target, rows, rows)
+        return cls(text, mask, schema, target, rows, rows, rows)
 
     def only(self, chosen: Rows) -> Labelled:
         return replace(self, rows=self.rows[chosen], label_rows=self.label_rows[chosen])
+
+    def split(self, share: float, seed: int, named: Any = None) -> tuple[Labelled, Labelled]:
+        """The games to fit on, and those held out. `named` is the user's `groups=`."""
+        grouped = replace(self, groups=splits.joined(self.groups, named))
+        fitted, held_out = splits.split(grouped.groups, share, seed)
+        return grouped.only(fitted), grouped.only(held_out)
 
     def shuffled(self, seed: int) -> Labelled:
         """Each game with another's labels, so that only what position alone tells is left."""
@@ -154,7 +168,7 @@ class Labelled:
             if not known.all():
                 acts[:, ~known] = 0
             capture.require_finite(acts, site, own.min())
-            yield Batch(acts, values, known)
+            yield Batch(acts, values, known, self.groups[own])
 
 
 def _moved(

@@ -16,13 +16,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import capture, edits, prompts, sites
-from mwi.hooks.core.sites import Hookable, Point
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.core import capture, edits
 from mwi.hooks.probes import probe_files
 from mwi.hooks.probes.labels import Label, Labelled, Schema
 from mwi.hooks.probes.probe_score import ProbeScore
 from mwi.hooks.probes.regression_score import RegressionScore
-from mwi.undo import tool
+from mwi.inputs import prompts
 from mwi.worlds.base import as_array
 
 Choice: TypeAlias = str | int | Sequence[str] | Sequence[int] | np.ndarray | Tensor

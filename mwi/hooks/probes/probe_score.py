@@ -52,6 +52,7 @@ class ProbeScore(Result):
                 known.expand_as(truth).flatten(1)[:, None].expand(-1, len(guesses), -1).float(),
             )
             tally.add(
+                batch.groups,
                 class_hits=hits.long(),
                 class_guesses=said.long(),
                 class_totals=one_hot.sum((1, 2)).long(),

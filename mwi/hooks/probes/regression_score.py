@@ -58,7 +58,7 @@ class RegressionScore(Result):
                 entropy = -torch.xlogy(truth, truth).sum((1, 2))
                 losses = [-(truth * q.clamp(min=1e-30).log()).sum((1, 2)) for q in arms]
                 sums["kl"] = torch.stack(losses, 1) - entropy[:, None]
-            self._tally.add(**sums)
+            self._tally.add(batch.groups, **sums)
         if not self._tally["n"].any():
             raise ValueError("nothing to score: the label is masked at every position")
 

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from mwi import inputs
 from mwi.choices import require_one_of
-from mwi.hooks.core import capture, edits, sites
-from mwi.hooks.core.sites import Hookable
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.sites import Hookable
+from mwi.hooks.core import capture, edits
 from mwi.hooks.probes.descent import DescentFitter
 from mwi.hooks.probes.labels import Batch, Label, Labelled
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.probes.ridge import RidgeFitter
-from mwi.undo import tool
 from mwi.worlds.base import Target, as_array
 
 KINDS = ("linear", "logistic", "mlp")

@@ -14,11 +14,13 @@ from torch import Tensor
 
 from mwi import inputs
 from mwi.choices import require_one_of
-from mwi.hooks.core import capture, edits, positions, prompts, sites
-from mwi.hooks.core.adapters import output_matrix
-from mwi.hooks.core.positions import Positions
-from mwi.hooks.core.sites import Hookable, Point, point_of
-from mwi.undo import tool
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.hooking import output_matrix
+from mwi.hooks.access.sites import Hookable, Point, point_of
+from mwi.hooks.core import capture, edits
+from mwi.inputs import positions, prompts
+from mwi.inputs.positions import Positions
 
 MODES = ("add", "scale", "project_out", "replace")
 

@@ -9,12 +9,15 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mwi.hooks.core import capture, edits, fast, positions, sites
-from mwi.hooks.core.adapters import hooked, require_editable
-from mwi.hooks.core.batches import Batch, batches, with_progress
-from mwi.hooks.core.positions import Positions
-from mwi.hooks.core.prompts import Prompts
-from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.access import sites
+from mwi.hooks.access.hooking import hooked, require_editable
+from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.core import capture, edits
+from mwi.hooks.engine import fused as fast
+from mwi.inputs import positions
+from mwi.inputs.batches import Batch, batches, with_progress
+from mwi.inputs.positions import Positions
+from mwi.inputs.prompts import Prompts
 
 Basis = Float[Tensor, "d k"]
 _MAX_CACHED_BYTES = 2**31

@@ -15,10 +15,11 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from mwi.hooks.core import edits, sites
-from mwi.hooks.core.positions import Positions
-from mwi.hooks.core.sites import Hookable
+from mwi.hooks.access import sites
+from mwi.hooks.access.sites import Hookable
+from mwi.hooks.core import edits
 from mwi.hooks.probes.probe import Choice, Probe
+from mwi.inputs.positions import Positions
 
 STRENGTH = 1.5  # the best on average over the shipped models: scripts/tune_strength.py
 

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi.choices import only_match
-from mwi.hooks.core import edits, sites
-from mwi.hooks.core.sites import Hookable
+from mwi.hooks.access import sites
+from mwi.hooks.access.sites import Hookable
+from mwi.hooks.core import edits
 
 
 @contextmanager

@@ -15,15 +15,16 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs, results, stats
-from mwi.hooks.core import edits, positions, prompts
+from mwi.cleanup import tool
+from mwi.hooks.access.sites import Hookable, point_of
+from mwi.hooks.core import edits
 from mwi.hooks.core.metrics import Metric, MetricFunction, count_aloud
-from mwi.hooks.core.positions import Positions
-from mwi.hooks.core.sites import Hookable, point_of
 from mwi.hooks.probes.probe import Choice, Probe
 from mwi.hooks.steering.directions import direction_at, steer
 from mwi.hooks.steering.interventions import run_arms, towards
+from mwi.inputs import positions, prompts
+from mwi.inputs.positions import Positions
 from mwi.results import Panel, Result
-from mwi.undo import tool
 
 
 @dataclass(frozen=True, eq=False, repr=False)

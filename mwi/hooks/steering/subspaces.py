@@ -11,17 +11,19 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs, results, stats
-from mwi.hooks.core import prompts, sites
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core.gradients import OrdinaryTensors
-from mwi.hooks.core.positions import Positions
-from mwi.hooks.core.sites import Hookable
 from mwi.hooks.core.usual_metrics import Answers, tokens_of
 from mwi.hooks.steering.interchange import Basis, Interchange, Run, agrees, logits_of
+from mwi.inputs import prompts, splits
+from mwi.inputs.positions import Positions
 from mwi.results import Panel, Result
-from mwi.undo import tool
 from mwi.worlds.base import as_array
 
 Targets = Callable[[Int[Tensor, " pair"], int], Float[Tensor, "pair vocab"]]
@@ -40,7 +42,7 @@ class Subspace(Result):
             for all the pairs, and apart for those whose answer has to change and for the others.
 
     Examples:
-        >>> model, base, source = mwi.load("classic-6x6"), ["c2 b2"] * 5, ["c2 d2"] * 5
+        >>> model, (base, source) = mwi.load("classic-6x6"), mwi.world("classic-6x6").pairs(5)
         >>> mwi.find_subspace(model, base, source, "e3", layer=4, k=2, steps=2).basis.shape
         torch.Size([256, 2])
 
@@ -83,6 +85,7 @@ def find_subspace(
     batch_size: int = 32,
     rate: float = 0.01,
     holdout: float = 0.2,
+    groups: ArrayLike | None = None,
     seed: int = 0,
 ) -> Subspace:
     """Distributed alignment search (DAS): find the directions in which a model keeps a variable.
@@ -108,6 +111,8 @@ def find_subspace(
         batch_size: The pairs in a step.
         rate: The learning rate, which falls to zero over the second half of the steps.
         holdout: The share of the pairs to test on.
+        groups: A name or a number for each pair. Pairs that share one stay on one side of the
+            split, as copies of a pair always do. With one pair alone, the accuracy is NaN.
         seed: Of the split, the first directions and the random control.
 
     Returns:
@@ -115,7 +120,7 @@ def find_subspace(
         tokens are tied for that place, as legal moves are, they must be the model's first N.
 
     Examples:
-        >>> model, base, source = mwi.load("classic-6x6"), ["c2 b2"] * 5, ["c2 d2"] * 5
+        >>> model, (base, source) = mwi.load("classic-6x6"), mwi.world("classic-6x6").pairs(5)
         >>> found = mwi.find_subspace(model, base, source, "e3", layer=4, steps=2)
         >>> found.df["arm"].unique().tolist()
         ['no swap', 'random subspace', 'subspace']
@@ -129,9 +134,13 @@ def find_subspace(
         raise ValueError(f"rate is {rate}; it must be finite and above 0")
     text, point = prompts.whole(model, base), sites.locate(model, site, layer)
     targets = _targets(model, target, len(text))
-    fitted, held_out = map(torch.from_numpy, inputs.split(len(text), holdout, seed))
+    sources = prompts.whole(model, source)
     source_pos = pos if source_pos is None else source_pos
-    pairs = Interchange(model, text, prompts.whole(model, source), point, pos, source_pos)
+    pairs = Interchange(model, text, sources, point, pos, source_pos)
+    same = splits.numbered(zip(splits.copies(text), splits.copies(sources), strict=True))
+    fitted, held_out = map(
+        torch.from_numpy, splits.split(splits.joined(same, groups), holdout, seed)
+    )
     if k > (width := pairs.sources.shape[1]):
         raise ValueError(f"k is {k}, and {point.name} has only {width} dimensions")
     start, control = (random_basis(width, k, seed + i) for i in range(2))
@@ -139,11 +148,12 @@ def find_subspace(
         pairs.runs(fitted[: steps * batch_size], batch_size), targets, start, steps, rate
     )
 
-    runs, arms = pairs.runs(held_out), {"no swap": start[:, :0], "random subspace": control}
-    arms["subspace"], right = basis, []
-    for each in arms.values():
-        logits = logits_of(runs, each)
-        right.append(agrees(logits, targets(held_out, logits.shape[1])))
+    arms = {"no swap": start[:, :0], "random subspace": control, "subspace": basis}
+    right = [torch.zeros(0, dtype=torch.bool)] * len(arms)
+    if len(held_out):
+        runs = pairs.runs(held_out)
+        found = (logits_of(runs, each) for each in arms.values())
+        right = [agrees(logits, targets(held_out, logits.shape[1])) for logits in found]
     kinds = {"changed": ~right[0], "unchanged": right[0], "all": torch.ones_like(right[0])}
     counted = torch.stack([*kinds.values()], 1)[..., None].numpy()
     hits = counted & torch.stack(right, 1)[:, None].numpy()

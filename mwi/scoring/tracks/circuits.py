@@ -18,10 +18,9 @@ from mwi.hooks.circuits.edge_scores import EdgeScores
 from mwi.hooks.circuits.edges import patch_edges
 from mwi.hooks.circuits.faithfulness import faithfulness_curve
 from mwi.hooks.circuits.graph import Graph
-from mwi.hooks.core.designs import required_design
-from mwi.hooks.core.fast import FastForward
 from mwi.hooks.core.metrics import MetricFunction
 from mwi.hooks.core.usual_metrics import logit_difference
+from mwi.hooks.engine.transformer import transformer_of
 from mwi.scoring.tracks import planted
 from mwi.scoring.tracks.stored import SCORING, Entry, Stored
 from mwi.worlds.base import as_array
@@ -75,7 +74,7 @@ class Judge:
 
 
 def _graph(model: Any) -> Graph:
-    return Graph.of(FastForward(required_design(model, "a circuit")))
+    return Graph.of(transformer_of(model, "a circuit"))
 
 
 def _correlation(scores: Float[np.ndarray, " edge"], exact: np.ndarray) -> np.ndarray:

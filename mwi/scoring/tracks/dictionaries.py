@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mwi.hooks.core import sites
+from mwi.hooks.access import sites
 from mwi.hooks.core.activations import activations
 from mwi.hooks.features import encoders, karvonen, splicing
 from mwi.hooks.features.autoencoders import train_sae

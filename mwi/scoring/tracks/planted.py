@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from jaxtyping import Int
 
-from mwi.models import lens
+from mwi.models import builders
 from mwi.models.checkpoint import Checkpoint
 from mwi.models.config import Config
 
@@ -89,4 +89,4 @@ def model() -> Any:
         elif ".W_" in name:  # what reads the stream makes up for the norm
             w[name] = turn.T @ weight * _CONSTANT / cfg.d_model**0.5
     weights = {name: torch.tensor(weight, dtype=torch.float32) for name, weight in w.items()}
-    return lens.built(Checkpoint({"config": asdict(cfg), "tied": False}, cfg, weights), "cpu")
+    return builders.built(Checkpoint({"config": asdict(cfg), "tied": False}, cfg, weights), "cpu")

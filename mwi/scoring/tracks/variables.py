@@ -12,10 +12,11 @@ from jaxtyping import Float, Num
 from torch import Tensor
 
 from mwi import stats
-from mwi.hooks.core import prompts, sites
+from mwi.hooks.access import sites
 from mwi.hooks.probes.training import fit_probe
 from mwi.hooks.steering.interchange import Basis, Interchange, agrees, at_one_token, logits_of
 from mwi.hooks.steering.subspaces import Subspace, find_subspace, random_basis
+from mwi.inputs import prompts
 from mwi.scoring.tracks.stored import SCORING, Entry, Stored
 from mwi.worlds.base import Episodes, as_array
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from mwi import results, stats
-from mwi.hooks.core import sites
+from mwi.hooks.access import sites
 from mwi.hooks.core.controls import as_untrained
 from mwi.hooks.probes.training import train_probe
 from mwi.results import Panel
 from mwi.studies.othello.context import StudyContext, implied_belief, means, only
 from mwi.studies.othello.identity import belief, belief_probe, from_tokens_alone, late_belief
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
-from mwi.worlds.othello.shared import AmbiguousPrefixes
+from mwi.worlds.othello.ambiguous_prefixes import AmbiguousPrefixes
 
 _SITES = ("resid_mid", "resid_post")
 

@@ -18,7 +18,7 @@ from mwi.hooks.steering.directions import mean_difference, steer
 from mwi.results import Panel
 from mwi.studies.othello.context import StudyContext, implied_belief, means
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
-from mwi.worlds.othello.shared import AmbiguousPrefixes
+from mwi.worlds.othello.ambiguous_prefixes import AmbiguousPrefixes
 
 _LONGEST = 20
 _STRENGTHS = (0.5, 1, 2, 4)

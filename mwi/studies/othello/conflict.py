@@ -14,8 +14,8 @@ from torch import Tensor
 
 from mwi import results, stats
 from mwi.evaluation import alpha_and_kl
+from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core.controls import as_untrained
-from mwi.hooks.core.sites import Hookable
 from mwi.hooks.probes.labels import Labelled
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.probes.training import Options, fit

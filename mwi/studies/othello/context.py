@@ -20,9 +20,9 @@ from mwi.hooks.probes.training import train_probe
 from mwi.models.loading import load
 from mwi.worlds import registry
 from mwi.worlds.base import FIT_SEED, Episodes
-from mwi.worlds.othello import shared
+from mwi.worlds.othello import ambiguous_prefixes
+from mwi.worlds.othello.ambiguous_prefixes import AmbiguousPrefixes
 from mwi.worlds.othello.board import BoardWorld
-from mwi.worlds.othello.shared import AmbiguousPrefixes
 from mwi.worlds.othello.world import Othello
 
 _FIT_GAMES_PER_TEST_GAME = 3
@@ -83,7 +83,7 @@ class StudyContext:
     ) -> AmbiguousPrefixes:
         """By default from move 6, the first that can be disputed, to two thirds of a game."""
         lengths = lengths or range(6, 2 * self.world.n_ctx // 3)
-        return shared.ambiguous_prefixes(self.world, n or self.n, lengths, seed)
+        return ambiguous_prefixes.ambiguous_prefixes(self.world, n or self.n, lengths, seed)
 
     def board_probe(self, variant: str) -> Probe:
         """The one kept with the model, or else one fitted on that variant's games."""

@@ -11,9 +11,11 @@ import torch
 from jaxtyping import Float
 from scipy.stats import ortho_group
 
-from mwi import inputs, results, stats
+from mwi import results, stats
 from mwi.evaluation import alpha_and_kl
 from mwi.hooks.geometry.alignment import align, rotate
+from mwi.inputs import prompts
+from mwi.inputs.batches import batches
 from mwi.results import Panel
 from mwi.studies.othello.context import StudyContext, means, only
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED, Episodes
@@ -84,9 +86,8 @@ def _alpha(
 ) -> Float[np.ndarray, " game"]:
     scores = []
     with edit or nullcontext():
-        for rows, tokens in inputs.batches(context.model, fed.tokens[:, :-1], "rotating"):
-            p = torch.from_numpy(context.world.next_token_probs(meant[rows])[:, :-1])
-            scores.append(
-                alpha_and_kl(p, context.model(tokens).cpu().double().log_softmax(-1))[0].mean(1)
-            )
+        for batch in batches(context.model, prompts.whole(context.model, fed.tokens[:, :-1])):
+            p = torch.from_numpy(context.world.next_token_probs(meant[batch.span])[:, :-1])
+            log_q = batch.run(context.model).cpu().double().log_softmax(-1)
+            scores.append(alpha_and_kl(p, log_q)[0].mean(1))
     return torch.cat(scores).numpy()

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float
 from scipy import sparse
 from scipy.sparse.linalg import lsqr
 
-from mwi.hooks.core.sites import Hookable
+from mwi.hooks.access.sites import Hookable
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.probes.training import train_probe
 from mwi.worlds.base import Episodes, Target

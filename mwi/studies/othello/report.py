@@ -14,22 +14,22 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mwi import inputs, stats
+from mwi.cleanup import tool
 from mwi.evaluation import METRICS, Evaluation, Scorer, evaluate
-from mwi.hooks.core import capture, sites
+from mwi.hooks.access import sites
+from mwi.hooks.access.sites import Hookable
+from mwi.hooks.core import capture
 from mwi.hooks.core.controls import untrained
-from mwi.hooks.core.designs import required_design
-from mwi.hooks.core.fast import FastForward
-from mwi.hooks.core.prompts import Prompts
-from mwi.hooks.core.sites import Hookable
+from mwi.hooks.engine.transformer import transformer_of
 from mwi.hooks.probes.labels import Labelled
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.probes.probe_score import ProbeScore
 from mwi.hooks.probes.stored import load_probe, probe_path
 from mwi.hooks.probes.training import train_probe
+from mwi.inputs.prompts import Prompts
 from mwi.models.catalogue import locate
 from mwi.models.loading import load
 from mwi.scoring.board_edits import EditScore, NoEditsError, score_edits
-from mwi.undo import tool
 from mwi.worlds.base import FIT_SEED, TUNE_SEED, Episodes, World
 
 PROBE_GAMES = 1000
@@ -117,7 +117,7 @@ def in_one_pass(model: Any, probe: Probe, games: Episodes) -> tuple[Evaluation, 
     points, scorer = probe._check(model, expect_same=True), Scorer(model, games)
     data, engine = (
         Labelled.of(model, games, "board"),
-        FastForward(required_design(model, "a report")),
+        transformer_of(model, "a report"),
     )
     assert data.text is not None
 

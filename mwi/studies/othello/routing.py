@@ -12,14 +12,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import results, stats
+from mwi.hooks.access import sites
 from mwi.hooks.circuits.patching import patch
-from mwi.hooks.core import sites
 from mwi.hooks.steering.directions import mean_activation, steer
 from mwi.results import Panel
 from mwi.studies.othello.context import StudyContext, means, only, share
 from mwi.studies.othello.identity import belief, belief_probe, late_belief
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
-from mwi.worlds.othello.shared import AmbiguousPrefixes
+from mwi.worlds.othello.ambiguous_prefixes import AmbiguousPrefixes
 
 _SHORTLIST = 4
 _STRENGTHS = (1, 2, 4, 8, 16, 32, 64)

@@ -13,8 +13,9 @@ from jaxtyping import Bool, Float, Int, Num, Shaped
 from torch import Tensor
 
 from mwi import inputs, stats
-from mwi.hooks.core import capture, sites
-from mwi.hooks.core.sites import Hookable
+from mwi.hooks.access import sites
+from mwi.hooks.access.sites import Hookable
+from mwi.hooks.core import capture
 from mwi.worlds.base import Episodes, Target
 from mwi.worlds.poker import vocab
 from mwi.worlds.poker.vocab import ACTION, CARD, HOLE, ME

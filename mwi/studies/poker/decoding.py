@@ -13,8 +13,8 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from mwi import stats
+from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core.controls import as_untrained
-from mwi.hooks.core.sites import Hookable
 from mwi.hooks.probes.probe import Probe
 from mwi.studies.poker import readout, scores
 from mwi.studies.poker.cases import Cases

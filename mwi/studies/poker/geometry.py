@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from mwi import stats
-from mwi.hooks.core.sites import Hookable
+from mwi.hooks.access.sites import Hookable
 from mwi.results import Panel, curves
 from mwi.studies.poker.cases import Cases
 from mwi.studies.poker.decoding import MODEL, RAW, UNTRAINED, Decoded, vectors

@@ -14,7 +14,7 @@ from jaxtyping import Float
 
 from mwi import inputs, stats
 from mwi.evaluation import evaluate
-from mwi.hooks.core.sites import Hookable
+from mwi.hooks.access.sites import Hookable
 from mwi.studies.poker import readout, revealed
 from mwi.studies.poker.cases import Cases
 from mwi.studies.poker.decoding import HANDS, MODEL, TASKS, UNTRAINED, Decoded, decode, vectors

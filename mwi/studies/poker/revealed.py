@@ -11,7 +11,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import stats
-from mwi.hooks.core.sites import Hookable
+from mwi.hooks.access.sites import Hookable
+from mwi.inputs import splits
 from mwi.studies.poker import readout
 from mwi.studies.poker.cases import Cases
 from mwi.studies.poker.decoding import MODEL, RAW, UNTRAINED, vectors
@@ -48,8 +49,7 @@ def log_losses(cases: Cases, beliefs: Mapping[str, Beliefs], beside: str) -> pd.
     losses = -np.log(np.maximum(chances, 1e-6))
     more = losses - losses[:, [[*beliefs].index(beside)]]
     hands = cases.hands
-    origins = np.arange(len(hands)) if hands.origins is None else hands.origins
-    source = np.unique(origins, return_inverse=True)[1][cases.mask.nonzero()[0]]
+    source = splits.copies(hands)[cases.mask.nonzero()[0]]
     sums = np.stack([np.bincount(source, column) for column in np.hstack([losses, more]).T], 1)
     axes = {"measure": ["log loss", f"above the {beside}"], "arm": [*beliefs]}
     return stats.table(sums, np.bincount(source)[:, None], axes).assign(cases=len(losses))

@@ -14,8 +14,8 @@ from scipy.special import rel_entr
 from torch import Tensor
 
 from mwi import inputs, stats
+from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core.controls import as_untrained
-from mwi.hooks.core.sites import Hookable
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.steering.directions import steer
 from mwi.results import Panel, curves

@@ -11,8 +11,8 @@ import torch
 from scipy.special import rel_entr
 
 from mwi import inputs, stats
+from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core.controls import as_untrained
-from mwi.hooks.core.sites import Hookable
 from mwi.models.loading import load
 from mwi.results import Panel, bars, curves
 from mwi.studies.poker import geometry, scores, steering, updating

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mwi import inputs
+from mwi.inputs import splits
 from mwi.train.gpt.recipe import Recipe
 from mwi.worlds.base import Episodes, World
 
@@ -15,15 +15,14 @@ _HELD_OUT, _PASSES, _FEWEST_STEPS = 0.1, 20, 50
 
 
 def split(games: Episodes, world: World) -> tuple[Episodes, Episodes]:
-    """Games to train on and games to score. Views of one game share an origin, and a side."""
+    """Games to train on and games to score. Views and copies of one game stay on one side."""
     if not isinstance(games, Episodes):
         raise TypeError("games are Episodes, such as those of world.read(path)")
     if games.world.vocab != world.vocab:
         raise ValueError(f"the games are from {games.world.name}, not {world.name}")
-    origins = np.arange(len(games)) if games.origins is None else games.origins
-    distinct, source = np.unique(origins, return_inverse=True)
-    held_out = np.isin(source, inputs.split(len(distinct), _HELD_OUT, seed=0)[1])
-    return games[~held_out], games[held_out]
+    fitted, held_out = splits.split(splits.copies(games), _HELD_OUT, seed=0)
+    splits.require_held_out(held_out)
+    return games[np.sort(fitted)], games[np.sort(held_out)]
 
 
 def fitted_to(recipe: Recipe, games: Episodes, steps: int | None) -> Recipe:

@@ -147,7 +147,7 @@ class Othello(BoardWorld):
         """
         if not settling:
             return super().pairs(n, seed, length=length, pos=-1 if pos is None else pos)
-        from mwi.worlds.othello.shared import settling_pairs
+        from mwi.worlds.othello.ambiguous_prefixes import settling_pairs
 
         return settling_pairs(
             self, n, seed, self.n_ctx // 2 if length is None else length, -3 if pos is None else pos

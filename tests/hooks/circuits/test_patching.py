@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from transformer_lens import patching
 
 import mwi
-from mwi.hooks.core import fast
 from mwi.hooks.core.metrics import Metric
+from mwi.hooks.engine import fused as fast
 from tests.dial import padded
 from tests.families import hooked_transformer
 

@@ -15,7 +15,7 @@ from mwi.studies.names import STUDIES
 from mwi.studies.othello import claims, conflict, identity, routing
 from mwi.studies.othello.context import StudyContext, implied_belief
 from mwi.train.gpt.recipe import PRESETS
-from mwi.worlds.othello.shared import ambiguous_prefixes
+from mwi.worlds.othello.ambiguous_prefixes import ambiguous_prefixes
 from tests import oracle
 
 WORLD = mwi.world("classic+nomidflip-6x6")

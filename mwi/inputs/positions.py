@@ -11,7 +11,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core.prompts import Prompts
+from mwi.inputs.prompts import Prompts
 from mwi.worlds.base import as_array
 
 Positions: TypeAlias = int | slice | Sequence[int] | np.ndarray | Tensor | None

@@ -11,6 +11,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from mwi.inputs import uncompiled
 from mwi.models.checkpoint import Checkpoint
 from mwi.models.config import EPS, Config
 from mwi.store import fingerprint
@@ -86,11 +87,6 @@ def bridge(stored: Checkpoint, device: str) -> TransformerBridge:
     # The same weights under other names, so the model's probes are still its own.
     model.same_weights = {fingerprint(dict(model.named_parameters())): fingerprint(stored.weights)}
     return model.eval()
-
-
-def uncompiled(model: Any) -> Any:
-    """The module that `torch.compile` was given, if this is what it returned."""
-    return getattr(model, "_orig_mod", model)
 
 
 def is_a(model: object, name: str) -> bool:

@@ -14,11 +14,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import sites
-from mwi.hooks.core.adapters import has_hooks
-from mwi.hooks.core.designs import Design, design_of
-from mwi.hooks.core.sites import Hookable
-from mwi.undo import tool
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.designs import Design, design_of
+from mwi.hooks.access.hooking import has_hooks
+from mwi.hooks.access.sites import Hookable
 
 Stream: TypeAlias = Float[Tensor, "game pos d"]
 Heads: TypeAlias = Float[Tensor, "game pos head d_head"]
@@ -253,6 +253,9 @@ class FastForward:
         states = islice(self.states(tokens, pattern=kind == "pattern"), max(layers) + 1)
         acts = {layer: state[kind] for layer, state in enumerate(states) if layer in layers}
         return [acts[layer] for layer in layers]
+
+    def to_logits(self, written: Tensor) -> Tensor:
+        return self.design.to_logits(written)
 
     def embedded(self, tokens: Int[Tensor, "game pos"]) -> Stream:
         table, places = self.design.weights["embed.W_E"], self.design.weights.get("pos_embed.W_pos")

@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from jaxtyping import Bool
 from torch import Tensor, nn
 
-from mwi.hooks.core import batches, positions, prompts
-from mwi.hooks.core.adapters import attached
-from mwi.hooks.core.positions import Parsed, Positions
-from mwi.hooks.core.sites import Point
-from mwi.hooks.core.wrapping import Wrapped
-from mwi.models.lens import is_a, uncompiled
+from mwi.hooks.access.hooking import attached
+from mwi.hooks.access.sites import Point
+from mwi.hooks.access.wrapping import Wrapped
+from mwi.inputs import batches, positions, prompts, uncompiled
+from mwi.inputs.positions import Parsed, Positions
+from mwi.models.builders import is_a
 
 _BEFORE_THE_BLOCKS = ("hook_embed", "hook_pos_embed", "hook_tokens")
 

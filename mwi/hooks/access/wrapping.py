@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from mwi.hooks.core import families, generating
-from mwi.hooks.core import sites as names
-from mwi.models.lens import uncompiled
+from mwi.hooks.access import families, generating
+from mwi.hooks.access import sites as names
+from mwi.inputs import uncompiled
 
 Place: TypeAlias = str | nn.Module
 

@@ -20,9 +20,11 @@ from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core.prompts import Prompts
-from mwi.models import lens
-from mwi.undo import tool, undoing
+from mwi.cleanup import tool, undoing
+from mwi.inputs.prompts import Prompts
+
+_BATCH_TOKENS, _GPU_BATCH_TOKENS = 2000, 32_000
+_BATCH_LOGITS, _GPU_BATCH_LOGITS = 2**25, 2**28
 
 
 class _Running(threading.local):
@@ -110,7 +112,7 @@ def batches(
 ) -> list[Batch]:
     """Of `rows`, in their order. A model that padding disturbs gets no batch with any."""
     rows = torch.arange(len(text)) if rows is None else torch.as_tensor(rows)
-    step = inputs.games_per_batch(model, text.mask.shape[1], batch_size)
+    step = games_per_batch(model, text.mask.shape[1], batch_size)
     starts, with_mask = {*range(0, len(rows), step), len(rows)}, False
     if (lengths := text._lengths[rows]).diff().any() and not known_to_be_causal(model):
         with_mask = _takes_a_mask(model)
@@ -122,6 +124,19 @@ def batches(
     ]
 
 
+def games_per_batch(model: Any, n_pos: int, given: int | None = None) -> int:
+    """A batch is bounded by its tokens and, with a large vocabulary, by its logits."""
+    if given is not None:
+        if not (isinstance(given, int) and given > 0):
+            raise ValueError(f"batch_size is {given!r}; it must be a whole number, 1 or more")
+        return given
+    on_cpu = inputs.device(model).type == "cpu"
+    tokens, logits = (
+        (_BATCH_TOKENS, _BATCH_LOGITS) if on_cpu else (_GPU_BATCH_TOKENS, _GPU_BATCH_LOGITS)
+    )
+    return max(1, min(tokens, logits // (inputs.vocab_size(model) or 1)) // n_pos)
+
+
 def with_progress(served: list[Batch], task: str) -> Iterator[Batch]:
     with inputs.progress(task, sum(len(batch.rows) for batch in served), "game") as bar:
         for batch in served:
@@ -130,13 +145,15 @@ def with_progress(served: list[Batch], task: str) -> Iterator[Batch]:
 
 
 def known_to_be_causal(model: Any) -> bool:
-    if lens.is_a(model, "HookedTransformer"):
-        return model.cfg.attention_dir == "causal"
-    return bool(lens.config_of(model) or inputs.size(model, "d_observation"))
+    """As its config says. An agent sees each position alone."""
+    direction = getattr(getattr(model, "cfg", None), "attention_dir", None)
+    # A Bridge's config has that field too, and leaves it at its default around an encoder.
+    borrowed = hasattr(model, "original_model") and not hasattr(model, "card")
+    return (direction == "causal" and not borrowed) or bool(inputs.size(model, "d_observation"))
 
 
 def _takes_a_mask(model: Any) -> bool:
-    model = lens.uncompiled(model)
+    model = inputs.uncompiled(model)
     function = getattr(model, "_forward", None) or getattr(model, "module", model).forward
     return "attention_mask" in inspect.signature(function).parameters
 

@@ -18,11 +18,12 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from mwi import inputs
-from mwi.hooks.core import sites
-from mwi.hooks.core.sites import Hookable, Point
-from mwi.hooks.core.wrapping import Tap, Wrapped
-from mwi.models.lens import is_a, uncompiled
-from mwi.undo import tool, undoing
+from mwi.cleanup import tool, undoing
+from mwi.hooks.access import sites
+from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.access.wrapping import Tap, Wrapped
+from mwi.inputs import uncompiled
+from mwi.models.builders import is_a
 
 Hook: TypeAlias = Callable[[Tensor], Tensor | None]
 """Returns new activations, or None to leave them. It never changes its argument."""

@@ -12,12 +12,14 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from mwi.hooks.core import capture, positions, sites
-from mwi.hooks.core.adapters import require_editable
-from mwi.hooks.core.batches import Batch
-from mwi.hooks.core.positions import Positions
-from mwi.hooks.core.prompts import Prompts
-from mwi.hooks.core.sites import Hookable, Point
+from mwi.hooks.access import sites
+from mwi.hooks.access.hooking import require_editable
+from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.core import capture
+from mwi.inputs import positions
+from mwi.inputs.batches import Batch
+from mwi.inputs.positions import Positions
+from mwi.inputs.prompts import Prompts
 from mwi.worlds.base import as_array
 
 Where: TypeAlias = Positions | Mapping[str, Positions]

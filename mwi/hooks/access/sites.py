@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from mwi import inputs, store
-from mwi.models.lens import is_a, uncompiled
+from mwi.inputs import uncompiled
+from mwi.models.builders import is_a
 
 KINDS = {
     "resid_pre": "blocks.{layer}.hook_resid_pre",

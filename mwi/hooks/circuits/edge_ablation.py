@@ -13,13 +13,14 @@ from torch import Tensor
 
 from mwi import inputs
 from mwi.choices import require_one_of
+from mwi.cleanup import tool
+from mwi.hooks.access import sites
+from mwi.hooks.access.hooking import Hook, hooked
+from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.circuits.graph import Graph, engine_of, outputs
-from mwi.hooks.core import batches, prompts, sites
-from mwi.hooks.core.adapters import Hook, hooked
-from mwi.hooks.core.batches import Batch
 from mwi.hooks.core.edits import precise
-from mwi.hooks.core.sites import Hookable, Point
-from mwi.undo import tool
+from mwi.inputs import batches, prompts
+from mwi.inputs.batches import Batch
 
 REPLACEMENTS = ("corrupt", "mean", "zero")
 

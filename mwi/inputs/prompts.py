@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs
-from mwi.hooks.core import words
+from mwi.inputs import tokenizing
 from mwi.worlds.base import Episodes, as_array, token_array
 
 
@@ -75,7 +75,7 @@ class Prompts:
         for game, wanted in enumerate(each * len(self) if len(each) == 1 else each):
             tokens = self.tokens[game].cpu()[mask[game]].tolist()
             if isinstance(wanted, str):
-                places = words.occurrences(self._model, tokens, wanted)
+                places = tokenizing.occurrences(self._model, tokens, wanted)
             else:
                 places = [[place] for place, token in enumerate(tokens) if token == wanted]
             if not -len(places) <= (occurrence or 0) < len(places):
@@ -157,7 +157,7 @@ def fitted(model: Any, given: Any) -> Prompts:
 
 
 def warn_if_padded(model: Any, tokens: np.ndarray, advice: str) -> None:
-    if tokens.shape[1] < 2 or (token := words.padding_token(model)) is None:
+    if tokens.shape[1] < 2 or (token := tokenizing.padding_token(model)) is None:
         return
     # The same token often opens every prompt, once, and is then no padding.
     leading = (tokens == token).cumprod(1).sum(1)
@@ -199,7 +199,7 @@ def _tokens_and_mask(model: Any, given: Any, mask: Any) -> tuple[np.ndarray, np.
     ):
         given = given.tolist()  # a column of a table
     if isinstance(given, list | tuple) and given and all(isinstance(x, str) for x in given):
-        given, from_text = [words.encode(model, text) for text in given], True
+        given, from_text = [tokenizing.encode(model, text) for text in given], True
     if from_text or inputs.is_ragged(given):
         rows = [as_array(game).reshape(-1) for game in given]
         masks = [np.ones(len(row)) for row in rows] if mask is None else mask

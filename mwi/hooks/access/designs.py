@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from mwi.models import lens
+from mwi.models import builders
 from mwi.models.config import EPS, Config
 
 Angles = Callable[[int], tuple[Float[Tensor, "pos rotated"], Float[Tensor, "pos rotated"]]]
@@ -81,10 +81,10 @@ class Design(NamedTuple):
 
 def required_design(model: Any, purpose: str) -> Design:
     """In float32 or better. Unlike `design_of`, it takes a model with any sites."""
-    model = lens.uncompiled(model)
+    model = builders.uncompiled(model)
     inner = getattr(model, "module", None) or getattr(model, "original_model", model)
     design = design_of(model) or _of_hugging_face(inner)
-    if design is None and lens.is_a(model, "TransformerBridge"):
+    if design is None and builders.is_a(model, "TransformerBridge"):
         with suppress(ValueError, AttributeError):
             design = _of_config(
                 model, Config(**{f.name: getattr(model.cfg, f.name) for f in fields(Config)})
@@ -104,7 +104,7 @@ def required_design(model: Any, purpose: str) -> Design:
 def described(model: Any) -> str:
     """Its class and, for a HookedTransformer, the settings that are unusual."""
     inner = getattr(model, "module", None) or getattr(model, "original_model", model)
-    settings = vars(model.cfg) if lens.is_a(model, "HookedTransformer") else {}
+    settings = vars(model.cfg) if builders.is_a(model, "HookedTransformer") else {}
     odd = [
         f"{key}={settings[key]}"
         for key, value in _REQUIRED.items()
@@ -115,12 +115,12 @@ def described(model: Any) -> str:
 
 def design_of(model: Any) -> Design | None:
     """None for an architecture that the fused pass does not know."""
-    model = lens.uncompiled(model)
-    if lens.is_a(model, "HookedTransformer"):
+    model = builders.uncompiled(model)
+    if builders.is_a(model, "HookedTransformer"):
         return _of_hooked_transformer(model)
     if getattr(model, "_has_usual_sites", False):
         return _of_hugging_face(model.module)
-    return None if (cfg := lens.config_of(model)) is None else _of_config(model, cfg)
+    return None if (cfg := builders.config_of(model)) is None else _of_config(model, cfg)
 
 
 def _of_hugging_face(module: Any) -> Design | None:
@@ -135,7 +135,7 @@ def _of_hugging_face(module: Any) -> Design | None:
 
 
 def _of_config(model: Any, cfg: Config) -> Design | None:
-    if (weights := lens.weights_of(model, cfg)) is None:
+    if (weights := builders.weights_of(model, cfg)) is None:
         return None
     rms, scales = cfg.normalization_type == "RMSPre", [cfg.d_head**-0.5] * cfg.n_layers
     return Design(weights, rms, EPS, scales, _quickest(cfg.act_fn, F.gelu))

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from mwi import inputs
-from mwi.hooks.core import prompts, words
-from mwi.hooks.core.batches import Batch
-from mwi.undo import tool
+from mwi.cleanup import tool
+from mwi.inputs import prompts, tokenizing
+from mwi.inputs.batches import Batch
 
 
 @tool
@@ -22,7 +22,7 @@ def generate(model: Any, given: Any, options: dict[str, Any]) -> Any:
     # New tokens are added on the right, so the padding moves to the left.
     order = batch.mask.byte().argsort(dim=1, stable=True)
     tokens, real = (x.gather(1, order).to(inputs.device(model)) for x in (batch.tokens, batch.mask))
-    if (padding := words.padding_token(model)) is not None:
+    if (padding := tokenizing.padding_token(model)) is not None:
         options.setdefault("pad_token_id", padding)
         tokens = tokens.masked_fill(~real, padding)
     with batch.as_running(), inputs.without_dropout(model):
@@ -31,5 +31,5 @@ def generate(model: Any, given: Any, options: dict[str, Any]) -> Any:
     is_text = isinstance(strings, list | tuple) and isinstance(strings[0], str)
     if not (is_text and isinstance(made, torch.Tensor)):
         return made
-    texts = words.tokenizer_of(model).batch_decode(made, skip_special_tokens=True)
+    texts = tokenizing.tokenizer_of(model).batch_decode(made, skip_special_tokens=True)
     return texts[0] if isinstance(given, str) and len(texts) == 1 else texts
