@@ -52,6 +52,8 @@ def _without_padding(tokens: Any, mask: Any) -> Any:
 
 
 def tokens_by_name(world: World, text: str) -> list[int]:
+    if hasattr(world, "parse"):
+        return world.parse(text)
     for name in text.split():
         if name not in world.vocab and hasattr(world, "squares"):  # such as "F5D6C3"
             return world.from_tokens(text).tokens[0].tolist()

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -20,6 +23,18 @@ if TYPE_CHECKING:
     from transformer_lens import HookedTransformer
     from transformer_lens.model_bridge import TransformerBridge
 
+
+def _relu2(x: Tensor) -> Tensor:
+    return x.relu().square()
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu2": _relu2,
+    "gelu": F.gelu,
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
 _TO_BRIDGE = {
     **{f"W_{part}": (f"{part.lower()}.weight", "h d c", "(h c) d") for part in "QKV"},
     **{f"b_{part}": (f"{part.lower()}.bias", "h c", "(h c)") for part in "QKV"},
@@ -48,6 +63,7 @@ def hooked_transformer(stored: Checkpoint, device: str) -> HookedTransformer:
     config = HookedTransformerConfig(
         **asdict(stored.cfg),
         d_head=stored.cfg.d_head,
+        attn_only=not stored.cfg.d_mlp,
         eps=EPS,
         model_name=stored.card.get("world", "custom"),
         device=device,
@@ -68,14 +84,14 @@ def bridge(stored: Checkpoint, device: str) -> TransformerBridge:
 
     cfg = stored.cfg
     options = {**asdict(cfg), "act_fn": "gelu", "d_head": cfg.d_head, "eps": EPS}
+    options["attn_only"] = not cfg.d_mlp
     with torch.random.fork_rng(devices=[]):
         model = TransformerBridge.boot_native(TransformerBridgeConfig(**options), device=device)
 
-    # The native model has no squared ReLU, and no bias on its logits.
-    if cfg.act_fn == "relu2":
-        model.cfg.act_fn = cfg.act_fn
-        for block in model.blocks:
-            block.mlp.original_component.act = _relu2
+    # The native model lacks some of our activations, and a bias on its logits.
+    model.cfg.act_fn = cfg.act_fn
+    for block in model.blocks if cfg.d_mlp else ():
+        block.mlp.original_component.act = ACTIVATIONS[cfg.act_fn]
     model.unembed.original_component.bias = nn.Parameter(torch.zeros(cfg.d_vocab, device=device))
 
     renamed = {}
@@ -134,7 +150,3 @@ def _in_bridge(name: str) -> tuple[str, str, str]:
     module, _, key = name.rpartition(".")
     new, ours, theirs = _TO_BRIDGE[key]
     return f"{module}.{new}", ours, theirs
-
-
-def _relu2(x: Tensor) -> Tensor:
-    return x.relu().square()

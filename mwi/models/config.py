@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 EPS = 1e-5
-_NORMS = ("LN", "LNPre", "RMSPre")
+NORMS = ("LN", "LNPre", "RMSPre")
+ACTIVATIONS = ("relu2", "gelu", "gelu_new", "relu", "silu")
 
 
 @dataclass(frozen=True)
@@ -14,18 +15,19 @@ class Config:
     n_heads: int
     d_model: int
     d_mlp: int
+    """0 for a model of attention alone."""
     d_vocab: int
     n_ctx: int
     act_fn: str
     normalization_type: str
 
     def __post_init__(self) -> None:
-        sizes = (self.n_layers, self.n_heads, self.d_model, self.d_mlp, self.d_vocab, self.n_ctx)
-        if not all(isinstance(size, int) and size > 0 for size in sizes):
+        sizes = (self.n_layers, self.n_heads, self.d_model, self.d_vocab, self.n_ctx)
+        if not all(isinstance(size, int) and size > 0 for size in (*sizes, self.d_mlp or 1)):
             raise ValueError(f"every size must be a whole number, 1 or more: {self}")
         if self.d_model % self.n_heads:
             raise ValueError(f"d_model {self.d_model} is no multiple of n_heads {self.n_heads}")
-        if self.act_fn not in ("relu2", "gelu") or self.normalization_type not in _NORMS:
+        if self.act_fn not in ACTIVATIONS or self.normalization_type not in NORMS:
             raise ValueError(f"unknown activation or normalisation: {self}")
 
     @property
@@ -54,6 +56,8 @@ class Config:
         if self.normalization_type == "LN":
             shapes |= {"ln_final.w": (d,), "ln_final.b": (d,)}
             block |= {f"{norm}.{part}": (d,) for norm in ("ln1", "ln2") for part in "wb"}
+        if not self.d_mlp:
+            block = {name: x for name, x in block.items() if not name.startswith(("mlp", "ln2"))}
         for layer in range(self.n_layers):
             shapes |= {f"blocks.{layer}.{name}": shape for name, shape in block.items()}
         return shapes
