@@ -22,6 +22,7 @@ from mwi.worlds.base import FIT_SEED, Episodes, World
 METRICS = ("alpha", "top1_legal", "legal_mass", "kl")
 _ALL = (*METRICS, "loss")
 _GAMES_FOR_KINDS = 2000
+_LEAST_ROOM = 1e-3  # nats between the truth and a uniform guess
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,7 +35,7 @@ class Evaluation(Result):
 
     Attributes:
         alpha: `1 - KL(p, q) / KL(p, uniform)`. It is 1 for an exact predictor and 0 for a uniform
-            guess, and can be negative.
+            guess, and can be negative. Positions at which p is uniform itself are left out of it.
         top1_legal: How often the model's likeliest token is a legal move.
         legal_mass: The probability that the model puts on legal moves.
         kl: `KL(p, q)`, in nats.
@@ -71,7 +72,7 @@ class Evaluation(Result):
     def df(self) -> pd.DataFrame:
         """Each metric after each move, counted from 1, with its 95% interval."""
         axes = {"metric": _ALL, "move": range(1, self._scored.shape[1] + 1)}
-        return stats.table(self._scores, self._scored[:, None], axes)
+        return stats.means(np.where(self._scored[:, None], self._scores, np.nan), axes)
 
     @property
     def caption(self) -> str:
@@ -102,11 +103,15 @@ class Evaluation(Result):
 def alpha_and_kl(
     p: Float[Tensor, "*batch vocab"], log_q: Float[Tensor, "*batch vocab"]
 ) -> tuple[Float[Tensor, "*batch"], Float[Tensor, "*batch"]]:
-    """`1 - KL(p, q) / KL(p, uniform)` (Chawla, Hall and Lovato, 2026), and `KL(p, q)` in nats."""
+    """`1 - KL(p, q) / KL(p, uniform)` (Chawla, Hall and Lovato, 2026), and `KL(p, q)` in nats.
+
+    Where p is uniform itself, alpha is not defined, and is NaN.
+    """
     log_q = log_q.masked_fill(log_q == -torch.inf, np.log(1e-10))
     negative_entropy = torch.xlogy(p, p).sum(-1)
     kl = negative_entropy - (p * log_q).sum(-1)
-    return 1 - kl / (negative_entropy + np.log(p.shape[-1])), kl
+    room = negative_entropy + np.log(p.shape[-1])
+    return torch.where(room > _LEAST_ROOM, 1 - kl / room, torch.nan), kl
 
 
 def _truth(model: Any, world: World) -> World:
@@ -189,7 +194,8 @@ class Scorer:
 
     def result(self) -> Evaluation:
         scored, scores = self._scored, np.where(self._scored[:, None], self._scores, 0)
-        value, low, high = stats.ratio(scores.sum(2, dtype=float), scored.sum(1)[:, None]).tolist()
+        counts = (scored[:, None] & ~np.isnan(scores)).sum(2)
+        value, low, high = stats.ratio(np.nansum(scores, 2, dtype=float), counts).tolist()
         return Evaluation(
             **dict(zip(_ALL, value, strict=True)),
             intervals=dict(zip(_ALL, zip(low, high, strict=True), strict=True)),

@@ -31,6 +31,7 @@ _CHARTS = (
     "boards",
     "circuit",
     "standings",
+    "simplex",
 )
 _ESCAPING_CHARTS = ("boards", "circuit", "standings")
 _MOST_ROWS_SHOWN = 100
@@ -154,6 +155,7 @@ class Result(ABC):
                 type(self).__name__,
                 [Panel("all", self.caption, self.df), self._figure()],
             )
+            FORMAT.require_replaceable(path)
             FORMAT.write_json(path, as_stored(name, name, {}, panels))
 
     def _figure(self) -> Panel:

@@ -48,10 +48,10 @@ def interval(
     return np.stack([np.minimum(low, value), np.maximum(high, value)])
 
 
-def beyond_noise(gaps: Float[np.ndarray, " game"], scale: float) -> bool:
-    """Whether a mean is told from 0 by its interval, and from rounding in numbers of `scale`."""
-    value, low, high = ratio(gaps, np.ones(len(gaps)))
-    return bool(abs(value) > 1e-5 * max(scale, 1e-3) and not low <= 0 <= high)
+def differ(a: Float[np.ndarray, " game"], b: Float[np.ndarray, " game"]) -> bool:
+    """Whether two paired means differ by more than rounding, and than the noise between games."""
+    value, low, high = ratio(a - b, np.ones(len(a)))
+    return bool(abs(value) > 1e-5 * max(abs(a).mean(), 1e-3) and not low <= 0 <= high)
 
 
 def ratio(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _DIGEST = "digest"
+_SNIFFED = 2**20
 
 
 def write_bytes(path: Path, data: bytes) -> None:
@@ -98,6 +100,17 @@ class Format:
     fields: Mapping[str, type]
     sealed: bool = True
     """Whether the header gets a digest. A file that other programs may edit has none."""
+
+    def require_replaceable(self, path: Path) -> None:
+        """A slip in a name must not cost the user their weights, or a file of another kind."""
+        if not (path := path.expanduser()).is_file():
+            return
+        with path.open("rb") as file:
+            start = file.read(_SNIFFED)
+        named = re.search(rb'"format\\?": ?\\?"(mwi-[\w-]+)', start)
+        if named[1].decode() != self.name if named else b"\0" in start:
+            kind = f"an {named[1].decode()} file" if named else "a binary file of another kind"
+            raise ValueError(f"{path} is {kind}, and is not replaced; choose another name")
 
     def write_json(self, path: Path, header: Mapping[str, Any]) -> None:
         write_bytes(path, self._dump(header).encode())

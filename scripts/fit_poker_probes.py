@@ -4,15 +4,14 @@ import sys
 from dataclasses import replace
 
 import mwi
-from mwi.hooks.access import sites
 from mwi.hooks.probes.stored import probe_path
+from mwi.hooks.probes.training import fitted_on
 from mwi.studies.catalogue import GAMES
 from mwi.studies.poker import decoding, readout
 from mwi.worlds.base import FIT_SEED
 
 (name,) = sys.argv[1:]
 model = mwi.load(name)
-made_on = {"fingerprint": sites.fingerprint(model), "processing": sites.processing(model)}
 for label, draw in {
     "category": decoding.TASKS["category"].cases,
     "equity": decoding.TASKS["equity"].cases,
@@ -21,4 +20,4 @@ for label, draw in {
 }.items():
     cases = draw(GAMES, FIT_SEED)
     probe = readout.fit(cases.activations(model), cases.target, "linear")
-    replace(probe, label=label, **made_on).save(probe_path(name, label))
+    replace(fitted_on(model, probe), label=label).save(probe_path(name, label))

@@ -51,7 +51,7 @@ class Boards(Tokens):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         if (given := self._given_probe) is not None:
-            given._check(self.model, expect_same=False)
+            given._check(self.model)
             if (given.names, given.features) != (CLASSES, self.world.squares):
                 raise ValueError(f"{given} does not read the board of {self.world.name}")
         self.settings["layer"] = 2 * len(self._board_probe()[0].weight) // 3

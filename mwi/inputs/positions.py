@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from mwi import inputs
 from mwi.inputs.prompts import Prompts
 from mwi.worlds.base import as_array
 
@@ -19,53 +18,71 @@ Parsed: TypeAlias = slice | Tensor
 """A slice, a boolean mask `[#game, column]`, or places `[#game, k]`."""
 
 
-def in_text(pos: Positions, text: Prompts, *, one_each: bool = False) -> Bool[Tensor, "game pos"]:
+def in_text(pos: Positions, text: Prompts) -> Bool[Tensor, "game pos"]:
     """The chosen tokens, in the user's own layout. Padding is never among them."""
-    parsed = parse(pos, *text.mask.shape, one_each=one_each)
-    if is_mask(parsed) and parsed.shape[1] == text.mask.shape[1] + text._n_cut:  # type: ignore[union-attr]
-        parsed = parsed[:, : text.mask.shape[1]]  # type: ignore[index]
-    return chosen(parsed, text.mask)
+    n_games, width = text.mask.shape
+    parsed = parse(pos, n_games, width)
+    if text._uncut is None or (is_mask(parsed) and parsed.shape[1] == width):
+        return chosen(parsed, text.mask)
+    found = chosen(parsed, text._uncut)
+    lost = found[:, width:].any(1)
+    # "From here on" may end at the context. A position that is asked for may not be dropped.
+    if is_mask(parsed) or (isinstance(parsed, slice) and not counts_from_the_end(parsed)):
+        lost &= ~found[:, :width].any(1)
+    if lost.any():
+        game = int(lost.byte().argmax())
+        raise ValueError(
+            f"pos reaches position {int(found[game].nonzero().max())} of game {game}, and the "
+            f"context holds {width} tokens; choose an earlier one, or cut the games"
+        )
+    return found[:, :width]
 
 
-def parse(pos: Positions, n_games: int, width: int, *, one_each: bool = False) -> Parsed:
-    """A flat list is for every game or, with `one_each`, has one position for each."""
+def parse(pos: Positions, n_games: int, width: int) -> Parsed:
     if pos is None or isinstance(pos, slice):
         return pos or slice(None)
-    try:
-        given = as_array(pos)
-    except ValueError:
-        raise ValueError("pos is a ragged list; give a mask [game, pos]") from None
+    given = _as_array(pos)
     if given.ndim > 2 or given.dtype.kind not in "biuf" or not given.size:
         raise ValueError(f"pos is {pos!r}; give a position, a slice, a list or a mask [game, pos]")
-    if _reads_as_mask(given, width, n_games if one_each else None):
+    if _reads_as_mask(given, width):
         parsed = torch.from_numpy(np.atleast_2d(given) != 0)
     elif (given != np.floor(given)).any():
         raise ValueError(f"pos holds {given.ravel()[:4]}; give whole numbers, or a mask")
     else:
-        if given.shape == (n_games,) and n_games > 1:
-            meaning = "one position for each game" if one_each else "all of them in every game"
-            inputs.warn(
-                f"pos lists {n_games} positions for {n_games} games, which here means {meaning}. "
-                "A mask [game, pos], such as text.last(), means the same in every tool."
-            )
-        per_game = one_each and given.ndim < 2
-        parsed = torch.tensor(given.reshape(-1, 1) if per_game else np.atleast_2d(given)).long()
+        parsed = torch.tensor(np.atleast_2d(given)).long()
     require_one_each(len(parsed), n_games, "positions")
     return parsed
 
 
-def _reads_as_mask(given: np.ndarray, width: int, n_each: int | None) -> bool:
-    """Three or more positions would not all be 0 or 1, unless there is one for each game."""
+def refuse_one_for_each(pos: Positions, n_games: int) -> None:
+    """For a tool whose other arguments are flat lists with one entry for each game."""
+    given = np.zeros(0) if pos is None or isinstance(pos, slice) else _as_array(pos)
+    if given.shape == (n_games,) and n_games > 1 and given.dtype != bool:
+        raise ValueError(
+            f"pos lists {n_games} positions for {n_games} games. A flat list means all of them in "
+            "every game: write [pos] for that, or [[p] for p in pos] for one in each game"
+        )
+
+
+def _as_array(pos: Positions) -> np.ndarray:
+    try:
+        return as_array(pos)
+    except ValueError:
+        raise ValueError("pos is a ragged list; give a mask [game, pos]") from None
+
+
+def _reads_as_mask(given: np.ndarray, width: int) -> bool:
+    """Three or more positions would not all be 0 or 1."""
     if given.dtype == bool:
         return True
     if not given.ndim or not np.isin(given, (0, 1)).all():
         return False
     if given.ndim == 1:
-        return len(given) > 2 and len(given) != n_each
+        return len(given) > 2
     return given.shape[1] > 2 or (given.shape[1] == width and bool(width == 2 or given.any()))
 
 
-def is_mask(parsed: Parsed) -> bool:
+def is_mask(parsed: Parsed) -> TypeGuard[Tensor]:
     return isinstance(parsed, Tensor) and parsed.dtype == torch.bool
 
 

@@ -38,8 +38,8 @@ class Prompts:
     tokens: Int[Tensor, "game pos"]
     mask: Bool[Tensor, "game pos"]
     _model: Any = None
-    _n_cut: int = 0
-    """How many columns were left out, as they do not fit the context."""
+    _uncut: Bool[Tensor, "game pos"] | None = None
+    """The whole mask, if some columns were left out as they do not fit the context."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -48,14 +48,16 @@ class Prompts:
         if isinstance(games, tuple):
             raise TypeError("Prompts select whole games; for positions, index text.tokens")
         rows: Any = games if isinstance(games, slice) else np.atleast_1d(as_array(games))
-        return replace(self, tokens=self.tokens[rows], mask=self.mask[rows])
+        uncut = None if self._uncut is None else self._uncut[rows]
+        return replace(self, tokens=self.tokens[rows], mask=self.mask[rows], _uncut=uncut)
 
     def __repr__(self) -> str:
         return f"<{len(self)} prompts of up to {self.mask.shape[1]} tokens>"
 
     def last(self) -> Bool[Tensor, "game pos"]:
         """Return the mask that is true at each prompt's last token."""
-        return self.mask & (self.mask.cumsum(1) == self.mask.sum(1, keepdim=True))
+        real = self.mask if self._uncut is None else self._uncut
+        return real & (real.cumsum(1) == real.sum(1, keepdim=True))
 
     def find(
         self, word: str | int | Sequence[str] | Sequence[int], *, occurrence: int | None = None
@@ -113,7 +115,8 @@ def prompts(model: Any, given: Any, *, mask: Tensor | ArrayLike | None = None) -
 
     Args:
         model: The model that the prompts are for.
-        given: A string or a list of them; lists of tokens, which may differ in length; what a
+        given: A string or a list of them; a chat, as a list of messages with a `role` and a
+            `content`, or a list of chats; lists of tokens, which may differ in length; what a
             Hugging Face tokenizer returns; `Episodes`; or an array of tokens `[game, pos]`. Strings
             go through the model's tokenizer. For a model of a world they are its tokens' names.
         mask: With an array of tokens, 1 or true at real tokens and 0 or false at padding.
@@ -153,19 +156,31 @@ def fitted(model: Any, given: Any) -> Prompts:
         isinstance(given, Episodes) or inputs.world_of(model) or _is_array(given)
     ):
         return whole(model, text)
-    return Prompts(text.tokens[:, :n_ctx], text.mask[:, :n_ctx], model, text.mask.shape[1] - n_ctx)
+    return Prompts(text.tokens[:, :n_ctx], text.mask[:, :n_ctx], model, text.mask)
 
 
-def warn_if_padded(model: Any, tokens: np.ndarray, advice: str) -> None:
-    if tokens.shape[1] < 2 or (token := tokenizing.padding_token(model)) is None:
-        return
-    # The same token often opens every prompt, once, and is then no padding.
-    leading = (tokens == token).cumprod(1).sum(1)
-    if (suspect := (tokens[:, -1] == token) | (leading > leading.min())).any():
-        inputs.warn(
-            f"game {suspect.argmax()} seems to be padded with token {token}, and in bare tokens "
-            f"every token counts. {advice}"
-        )
+def real_tokens(model: Any, tokens: Int[np.ndarray, "game pos"]) -> Bool[np.ndarray, "game pos"]:
+    """The mask of bare tokens. A world's padding at either end of a game is known for what it is.
+
+    A tokenizer's padding may also be a token of the text, so where it looks like padding it is
+    refused.
+    """
+    world = inputs.world_of(model)
+    own = getattr(world, "padding", 0 if world and world.vocab[0].lower() == "pad" else None)
+    if (token := tokenizing.padding_token(model) if world is None else own) is None:
+        return np.ones(tokens.shape, dtype=bool)
+    leading, trailing = ((x == token).cumprod(1).astype(bool) for x in (tokens, tokens[:, ::-1]))
+    if world is not None:
+        return ~(leading | trailing[:, ::-1])
+    # The same token often opens or closes every prompt, once, and is then no padding.
+    for run in (leading.sum(1), trailing.sum(1)) if tokens.shape[1] > 1 else ():
+        if (suspect := run > min(run.min(), 1)).any():
+            raise ValueError(
+                f"game {suspect.argmax()} seems to be padded with token {token}, and has no mask. "
+                "Pass the strings, the tokenizer's output or mwi.prompts(model, tokens, mask=...); "
+                "in a call of your own, pass an attention_mask"
+            )
+    return np.ones(tokens.shape, dtype=bool)
 
 
 def _is_array(given: Any) -> bool:
@@ -191,14 +206,14 @@ def _tokens_and_mask(model: Any, given: Any, mask: Any) -> tuple[np.ndarray, np.
     d_vocab, from_text = inputs.vocab_size(model) or sys.maxsize, False
     if isinstance(given, Mapping):
         given, mask = _of_a_tokenizer(given, mask)
-    given = [given] if isinstance(given, str) else given
+    given = [given] if tokenizing.is_text(given) else given
     if (
         hasattr(given, "tolist")
         and not isinstance(given, Tensor)
         and np.asarray(given).dtype.kind in "OU"
     ):
         given = given.tolist()  # a column of a table
-    if isinstance(given, list | tuple) and given and all(isinstance(x, str) for x in given):
+    if isinstance(given, list | tuple) and given and all(map(tokenizing.is_text, given)):
         given, from_text = [tokenizing.encode(model, text) for text in given], True
     if from_text or inputs.is_ragged(given):
         rows = [as_array(game).reshape(-1) for game in given]
@@ -212,11 +227,8 @@ def _tokens_and_mask(model: Any, given: Any, mask: Any) -> tuple[np.ndarray, np.
         )
     if mask is None:
         tokens = token_array(given, d_vocab)
-        advice = (
-            "Pass the strings, the tokenizer's output, or mwi.prompts(model, tokens, mask=...)."
-        )
-        warn_if_padded(model, tokens, advice)
-        return tokens, np.ones(tokens.shape, dtype=bool)
+        if (mask := real_tokens(model, tokens)).any(1).all():
+            return tokens, mask
     tokens, mask = (np.atleast_2d(as_array(part)) for part in (given, mask))
     if mask.shape != tokens.shape or not np.isin(mask, (0, 1)).all():
         raise ValueError(

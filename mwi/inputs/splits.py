@@ -6,7 +6,7 @@ interval: copies of a game, the views of one recorded game, and any that the use
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,15 +29,22 @@ def numbered(keys: Iterable[Any]) -> Groups:
 
 def copies(games: Any) -> Groups:
     """Of `Episodes` or `Prompts`. Recorded games are copies only if all their views are."""
-    tokens, mask = as_array(games.tokens), as_array(games.mask)
-    same = numbered(
-        (game if real.all() else game[real]).tobytes()
-        for game, real in zip(tokens, mask, strict=True)
-    )
+    same = numbered(_contents(games))
     if (origins := getattr(games, "origins", None)) is None:
         return same
     source = np.unique(origins, return_inverse=True)[1]
     return numbered(pd.Series(same).groupby(source).agg(frozenset))[source]
+
+
+def copies_among(games: Any, others: Any) -> tuple[Groups, Groups]:
+    """Numbers for two sets of games, which are equal where the games are."""
+    both = numbered([*_contents(games), *_contents(others)])
+    return both[: len(games)], both[len(games) :]
+
+
+def _contents(games: Any) -> Iterator[bytes]:
+    for game, real in zip(as_array(games.tokens), as_array(games.mask), strict=True):
+        yield (game if real.all() else game[real]).tobytes()
 
 
 def joined(found: Groups, named: Any) -> Groups:

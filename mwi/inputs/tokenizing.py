@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mwi import inputs
@@ -23,25 +23,53 @@ def tokenizer_of(model: Any) -> Any:
     raise ValueError("the model has no tokenizer; pass tokens, or use mwi.wrap(..., tokenizer=)")
 
 
-def encode(model: Any, text: str) -> list[int]:
-    """As the model itself would, with any token that it puts first or last."""
-    if (tokenizer := tokenizer_of(model)) is None:
+def is_text(given: Any) -> bool:
+    """Whether this is one string, or one chat."""
+    messages = given if isinstance(given, list | tuple) and given else [None]
+    return isinstance(given, str) or all(isinstance(x, Mapping) and "role" in x for x in messages)
+
+
+def encode(model: Any, text: str | Sequence[Mapping[str, Any]]) -> list[int]:
+    """As the model itself would, with any token that it puts first or last and the text lacks."""
+    tokenizer = tokenizer_of(model)
+    if not isinstance(text, str):
+        if not getattr(tokenizer, "chat_template", None):
+            raise ValueError("the model's tokenizer has no chat template; pass strings")
+        replies = text[-1]["role"] != "assistant"
+        options = {"add_generation_prompt": replies, "return_dict": True}
+        return list(tokenizer.apply_chat_template(list(text), **options)["input_ids"])
+    if tokenizer is None:
         return _by_name(model, text)
+    bare = tokenizer.encode(text, add_special_tokens=False)
     if hasattr(model, "to_tokens"):
-        return model.to_tokens(text, truncate=False)[0].tolist()
-    return list(tokenizer(text)["input_ids"])
+        whole = model.to_tokens(text, truncate=False)[0].tolist()
+    else:
+        whole = list(tokenizer(text)["input_ids"])
+    # A chat template has written every special token that the model should see.
+    opened = bare and whole[0] == bare[0] and bare[0] in tokenizer.all_special_ids
+    return bare if opened else whole
 
 
 def single_token(model: Any, word: str) -> int:
+    """The token that would stand for `word` if a prompt went on with it."""
     if (tokenizer := tokenizer_of(model)) is None:
         tokens = _by_name(model, word)
     else:
-        tokens = tokenizer.encode(word, add_special_tokens=False)
-        if len(tokens) == 2 and not tokenizer.decode(tokens[:1]):  # SentencePiece's own space
-            tokens = tokens[1:]
+        tokens = _continuing(tokenizer, word)
+        if tokenizer.unk_token_id in tokens and word != tokenizer.unk_token:
+            raise ValueError(f"{word!r} is not in the tokenizer's vocabulary")
     if len(tokens) != 1:
         raise ValueError(f"{word!r} is {len(tokens)} tokens, {tokens}; pass the one that you mean")
     return tokens[0]
+
+
+def _continuing(tokenizer: Any, word: str) -> list[int]:
+    """SentencePiece puts a space before a text, so the word is encoded after something else."""
+    for start in ("\n", "."):
+        first, both = (tokenizer.encode(x, add_special_tokens=False) for x in (start, start + word))
+        if first and len(both) > len(first) and both[: len(first)] == first:
+            return both[len(first) :]
+    return tokenizer.encode(word, add_special_tokens=False)
 
 
 def occurrences(model: Any, tokens: Sequence[int], word: str) -> list[list[int]]:
@@ -86,8 +114,6 @@ def padding_token(model: Any) -> int | None:
     found = [getattr(source, "pad_token_id", None) for source in (tokenizer, config)]
     if tokenizer is not None or _pretrained_name(model):
         found += [getattr(source, "eos_token_id", None) for source in (tokenizer, config)]
-    if (world := inputs.world_of(model)) and world.vocab[0].lower() == "pad":
-        found.append(0)
     return next((token for token in found if isinstance(token, int)), None)
 
 

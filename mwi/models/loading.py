@@ -11,6 +11,7 @@ import torch
 from mwi.models import builders, checkpoint, importers, published
 from mwi.models.catalogue import is_published, locate
 from mwi.models.checkpoint import Checkpoint
+from mwi.models.importers import Told
 
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformer
@@ -23,6 +24,8 @@ def load(
     device: str = "cpu",
     world: str | None = None,
     n_heads: int | None = None,
+    act_fn: str | None = None,
+    normalization_type: str | None = None,
 ) -> HookedTransformer:
     """Load a trained model as a TransformerLens `HookedTransformer`.
 
@@ -33,11 +36,13 @@ def load(
         model: The name of a shipped model (`mwi list` prints them), or the folder that
             `train_model` wrote. `"metaothello/classic+nomidflip"`, that paper's six other models
             and `"othello-gpt"` are downloaded from Hugging Face once, and are refused unless they
-            play legal moves. The path of a minGPT or TransformerLens state dict is imported.
+            play legal moves. A file of minGPT, nanoGPT or TransformerLens is imported, and what it
+            does not record must be given.
         device: Where to put the model, such as `"cpu"` or `"cuda"`.
         world: For an imported file, the name of the world whose tokens it was trained on.
-        n_heads: For an imported minGPT file, which does not record them, the number of attention
-            heads in a layer. The default is 8.
+        n_heads: For an imported minGPT file, the number of attention heads in a layer.
+        act_fn: For an imported TransformerLens file, the MLPs' nonlinearity, such as `"relu"`.
+        normalization_type: For such a file whose norms have no weights, `"LNPre"` or `"RMSPre"`.
 
     Returns:
         The model, in evaluation mode. Its `card` is a dict that says how it was made.
@@ -49,7 +54,7 @@ def load(
 
     Guide: [models](models.md).
     """
-    return _loaded(builders.built, model, device, world, n_heads)
+    return _loaded(builders.built, model, device, Told(world, n_heads, act_fn, normalization_type))
 
 
 def load_bridge(
@@ -58,6 +63,8 @@ def load_bridge(
     device: str = "cpu",
     world: str | None = None,
     n_heads: int | None = None,
+    act_fn: str | None = None,
+    normalization_type: str | None = None,
 ) -> TransformerBridge:
     """Load a trained model as a `TransformerBridge`, which transformer-lens 3 and 4 both have.
 
@@ -67,7 +74,9 @@ def load_bridge(
         model: A name, a folder or a file, as for `load`.
         device: Where to put the model, such as `"cpu"` or `"cuda"`.
         world: For an imported file, the name of the world whose tokens it was trained on.
-        n_heads: For an imported minGPT file, the number of heads in a layer. The default is 8.
+        n_heads: For an imported minGPT file, the number of heads in a layer.
+        act_fn: For an imported TransformerLens file, as for `load`.
+        normalization_type: Likewise.
 
     Returns:
         The model, in evaluation mode, with its `card`.
@@ -78,29 +87,31 @@ def load_bridge(
 
     Guide: [models](models.md).
     """
-    return _loaded(builders.bridge, model, device, world, n_heads)
+    return _loaded(builders.bridge, model, device, Told(world, n_heads, act_fn, normalization_type))
 
 
-def read(
-    model: str | os.PathLike[str], world: str | None = None, n_heads: int | None = None
-) -> Checkpoint:
+def read(model: str | os.PathLike[str]) -> Checkpoint:
     """The weights and the card behind anything that `load` takes."""
+    return _read(model, Told())[0]
+
+
+def _read(model: str | os.PathLike[str], told: Told) -> tuple[Checkpoint, bool]:
     if importers.is_foreign(model):
-        return importers.read(model, world, n_heads)
-    if (world, n_heads) != (None, None):
-        raise ValueError("world= and n_heads= are for imported files; a checkpoint has a card")
-    return published.read(str(model)) if is_published(model) else checkpoint.read(locate(model))
+        return importers.read(model, told)
+    if told != Told():
+        given = next(name for name, value in told._asdict().items() if value is not None)
+        raise ValueError(f"{given}= is for imported files; a checkpoint has a card")
+    if is_published(model):
+        return published.read(str(model)), True
+    return checkpoint.read(locate(model)), False
 
 
 def _loaded(
-    build: Callable[[Checkpoint, str], Any],
-    source: str | os.PathLike[str],
-    device: str,
-    world: str | None,
-    n_heads: int | None,
+    build: Callable[[Checkpoint, str], Any], source: str | os.PathLike[str], device: str, told: Told
 ) -> Any:
     with torch.inference_mode(False):  # weights made in that mode could never have gradients
-        model = build(read(source, world, n_heads), device)
-    if is_published(source):
+        stored, assumed = _read(source, told)
+        model = build(stored, device)
+    if assumed:
         published.require_legal_play(str(source), model)
     return model

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
 from mwi.evaluation import evaluate
 from mwi.models import importers
-from mwi.models.catalogue import PUBLISHED
+from mwi.models.catalogue import PUBLISHED, is_published
 from mwi.models.checkpoint import Checkpoint
 from mwi.worlds import registry
 from mwi.worlds.base import TUNE_SEED
@@ -36,7 +37,7 @@ def download(name: str) -> Path:
 
 def read(name: str) -> Checkpoint:
     entry = PUBLISHED[name]
-    stored = importers.read(download(name), entry.world, None)
+    stored, _ = importers.read(download(name), importers.Told(entry.world))
     stored.card["notes"] = [
         f"Trained by {entry.authors}, and imported from {entry.file} in the Hugging Face "
         f"repository {entry.repository}."
@@ -45,12 +46,21 @@ def read(name: str) -> Checkpoint:
 
 
 def require_legal_play(name: str, model: Any) -> None:
-    """A weight that was imported in the wrong layout would still give numbers, but not this."""
-    for variant in PUBLISHED[name].world.split("+"):
+    """Weights in the wrong architecture would still give numbers, but not this."""
+    for variant in re.sub(r":[^+]*", "", model.card["world"]).split("+"):
         legal = evaluate(model, registry.world(variant).sample(_GAMES, TUNE_SEED)).top1_legal
-        if not legal >= _LEAST_LEGAL:
+        if legal >= _LEAST_LEGAL:
+            continue
+        found = (
+            f"{name} does not play {variant}: its top move is legal only {legal:.0%} of the time"
+        )
+        if not is_published(name):
             raise ValueError(
-                f"{name} does not play {variant}: its top move is legal only {legal:.0%} of the "
-                f"time. Either mwi imports it wrongly, or {download(name)} is not that model. "
-                "Remove the file to download it again, or load it by that path to look into it"
+                f"{found} in the published models' architecture. Say what its own is, with "
+                "n_heads= for minGPT, or act_fn= and normalization_type= for TransformerLens"
             )
+        # The cache's path is a link, which would only be made again.
+        raise ValueError(
+            f"{found}. Either mwi imports it wrongly, or {download(name)} is not that model. To "
+            f"download it again, remove {download(name).resolve()}"
+        )

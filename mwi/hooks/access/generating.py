@@ -27,9 +27,9 @@ def generate(model: Any, given: Any, options: dict[str, Any]) -> Any:
         tokens = tokens.masked_fill(~real, padding)
     with batch.as_running(), inputs.without_dropout(model):
         made = model.module.generate(tokens, attention_mask=real.long(), **options)
-    strings = [given] if isinstance(given, str) else given
-    is_text = isinstance(strings, list | tuple) and isinstance(strings[0], str)
+    one = tokenizing.is_text(given)
+    is_text = one or (isinstance(given, list | tuple) and tokenizing.is_text(given[0]))
     if not (is_text and isinstance(made, torch.Tensor)):
         return made
     texts = tokenizing.tokenizer_of(model).batch_decode(made, skip_special_tokens=True)
-    return texts[0] if isinstance(given, str) and len(texts) == 1 else texts
+    return texts[0] if one and len(texts) == 1 else texts

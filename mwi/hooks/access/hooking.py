@@ -7,14 +7,15 @@ attention pattern too, whose last axis is the position attended to.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from mwi import inputs
@@ -121,16 +122,43 @@ def _eagerly(model: Hookable) -> Iterator[None]:
         yield
 
 
-def has_hooks(model: Hookable) -> bool:
-    """A Bridge puts hooks of its own before its norms, and those do not count."""
-    return any(
-        module._forward_hooks
-        or any(
-            not str(getattr(hook, "__module__", "")).startswith("transformer_lens")
-            for hook in module._forward_pre_hooks.values()
-        )
-        for module in inputs.modules(model)
-    )
+def has_hooks(model: Any) -> bool:
+    return any(_users_hooks(module) for module in inputs.modules(model))
+
+
+@contextmanager
+def without_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Inside the block, these modules run as if no edit were open and no hook were on them."""
+    tables = [(vars(module), name) for module in modules for name in _users_hooks(module)]
+    before = [state[name] for state, name in tables]
+
+    def restore() -> None:
+        for (state, name), hooks in zip(tables, before, strict=True):
+            state[name] = hooks
+
+    with undoing(restore):
+        for state, name in tables:
+            state[name] = OrderedDict(item for item in state[name].items() if _inert(name, item[1]))
+        yield
+
+
+def _users_hooks(module: nn.Module) -> list[str]:
+    """The names of the module's tables that hold any."""
+    tables = {
+        "_forward_hooks": module._forward_hooks,
+        "_forward_pre_hooks": module._forward_pre_hooks,
+    }
+    return [
+        name
+        for name, hooks in tables.items()
+        if hooks and not all(_inert(name, hook) for hook in hooks.values())
+    ]
+
+
+def _inert(table: str, hook: Any) -> bool:
+    """A Bridge has hooks before its norms, and transformers leaves some for its hidden states."""
+    owner = "transformers." if table == "_forward_hooks" else "transformer_lens."
+    return str(getattr(hook, "__module__", "")).startswith(owner)
 
 
 def _bypassed(model: Hookable, point: Point) -> bool:

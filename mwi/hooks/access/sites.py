@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from itertools import count, takewhile
 from typing import Any, NamedTuple, Protocol
@@ -95,7 +95,7 @@ def locate(model: Hookable, site: str, layer: int | None) -> Point:
         return points[0]
     if layer is None:
         raise ValueError(f"name a layer of {site}, from 0 to {len(points) - 1}")
-    return points[index(layer, len(points), "layer")]
+    return points[place_among(layers_of(points), layer)]
 
 
 def index(value: Any, size: int, what: str) -> int:
@@ -137,10 +137,25 @@ def point_of(model: Hookable, site: str | None, layer: int | None, head: int | N
     return point
 
 
+def layers_of(points: Sequence[Point]) -> list[int]:
+    """The layers' numbers. A hook's full name is a site of one layer, which keeps its number."""
+    return [points[0].layer or 0] if len(points) == 1 else [*range(len(points))]
+
+
+def place_among(layers: Sequence[int], layer: Any) -> int:
+    """Where a layer comes among those of a site. The only layer of a site is also its layer 0."""
+    if len(layers) > 1 or not layers[0]:
+        return index(layer, len(layers), "layer")
+    if layer not in (0, layers[0]):
+        raise ValueError(f"there is no layer {layer!r} here, but only layer {layers[0]}")
+    return 0
+
+
 def chosen_layers(points: list[Point], layers: Iterable[int] | None) -> list[int]:
-    chosen = range(len(points)) if layers is None else layers
-    if not (chosen := [index(layer, len(points), "layer") for layer in chosen]):
-        raise ValueError(f"layers is empty; name one or more from 0 to {len(points) - 1}")
+    """Indices into `points`."""
+    own = layers_of(points)
+    if not (chosen := [place_among(own, layer) for layer in (own if layers is None else layers)]):
+        raise ValueError(f"layers is empty; name one or more from {own[0]} to {own[-1]}")
     return chosen
 
 

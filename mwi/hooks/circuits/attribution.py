@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -15,16 +14,16 @@ from mwi.hooks.circuits.effects import Effects
 from mwi.hooks.circuits.sweeps import Run, Sources, effects, source_of
 from mwi.hooks.core.edits import precise
 from mwi.hooks.core.gradients import OrdinaryTensors
-from mwi.hooks.core.metrics import require_gradient
+from mwi.hooks.core.metrics import require_finite_gradient, require_gradient
 from mwi.inputs.batches import Batch, with_progress
 
 
 def attribute(run: Run, sources: Sources) -> Effects:
     """It leaves no `.grad` on the model."""
-    metric, grid, source = run.metric, run.grid, math.nan
+    metric, grid, source = run.metric, run.grid, None
     if sources.measured:
         donors = (source_of(run, sources, batch, [], True)[0] for batch in metric.batches)
-        source = float(metric.baseline(output for output in donors if output is not None).mean())
+        source = metric.baseline(output for output in donors if output is not None)
     outputs = [metric.output(batch) for batch in metric.batches]
     before = metric.baseline(outputs)
     with OrdinaryTensors():
@@ -39,7 +38,7 @@ def attribute(run: Run, sources: Sources) -> Effects:
         changes.append(torch.stack([*by_point.values()], 1)[:, *cells.T])
     change = torch.cat(changes)
     change = change.sum(0, keepdim=True) if len(before) == 1 else change
-    return effects(grid, change + before[:, None], before, source)
+    return effects(grid, change + before[:, None], before, source, "attribution")
 
 
 def _changes(
@@ -69,6 +68,7 @@ def _changes(
     spans = torch.stack([batch.mask if (at := s.of(batch)) is None else at for s in grid.spans])
     by_unit, found = grid.cells[0].unit is not None, {}
     for point, slope, source in zip(grid.points, slopes, sources, strict=True):
+        require_finite_gradient(slope[batch.mask], point.name)
         own, source = precise(acts[point]), precise(source).to(slope.device)
         # A masked attention score is -inf in both runs.
         terms = precise(slope) * torch.where(source == own, 0, source - own)

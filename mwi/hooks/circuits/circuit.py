@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,17 +16,16 @@ import pandas as pd
 from mwi import inputs
 from mwi.hooks.access.designs import required_design
 from mwi.hooks.access.sites import Hookable
+from mwi.hooks.circuits import circuit_files
+from mwi.hooks.circuits.circuit_files import Stored
 from mwi.hooks.circuits.edge_ablation import Cutter
 from mwi.hooks.circuits.graph import Graph, node_of
 from mwi.hooks.engine.fused import FastForward
 from mwi.results import Panel, Result
-from mwi.store import Format
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_FORMAT = Format("mwi-circuit", version=1, fields={"cfg": dict, "edges": dict}, sealed=False)
-_MAX_BYTES = 2**28
 DRAWN = 40
 
 
@@ -55,6 +53,8 @@ class Circuit(Result):
     _graph: Graph
     _scores: Mapping[str, float] = field(default_factory=dict)
     _peaks: Mapping[str, int] = field(default_factory=dict)
+    _worth: Mapping[str, float] = field(default_factory=dict)
+    """What the edges were ranked by, highest first. It may be the score's negative, or its size."""
 
     @property
     def nodes(self) -> list[str]:
@@ -75,6 +75,12 @@ class Circuit(Result):
             f"A circuit of {len(self.edges):,} of the model's {len(self._graph.edges):,} edges, "
             f"{self.origin}. The first ten are shown."
         )
+
+    def top(self, n: int) -> Circuit:
+        """Return the circuit of the first `n` of these edges, which are the best."""
+        if not isinstance(n, int) or not 0 <= n <= len(self.edges):
+            raise ValueError(f"n is {n!r}; it must be a whole number from 0 to {len(self.edges):,}")
+        return replace(self, edges=self.edges[:n])
 
     def plot(self, n: int = DRAWN) -> Figure:
         """Draw the circuit from the input up to the logits, and return the plotly figure.
@@ -102,26 +108,16 @@ class Circuit(Result):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the circuit, and every edge's score, in the JSON of the MIB benchmark.
 
+        MIB takes the highest scores first, so the file's are those that the edges were ranked by.
+
         Args:
             path: The file, which `load_circuit` opens. A `.csv` file holds `df` alone.
         """
         if (path := Path(path).expanduser()).suffix.lower() == ".csv":
             return super().save(path)
-        graph, kept, nodes = self._graph, set(self.edges), set(self.nodes)
-        stored = {
-            "cfg": {
-                key: value for key, value in asdict(graph).items() if key != "attn_only" or value
-            },
-            "origin": self.origin,
-            "order": self.edges,
-            "positions": {edge: self._peaks[edge] for edge in self.edges if self._peaks},
-            "nodes": {name: {"in_graph": name in nodes} for name in graph.nodes},
-            "edges": {
-                edge: {"score": self._scores.get(edge, 0.0), "in_graph": edge in kept}
-                for edge in graph.edges
-            },
-        }
-        return _FORMAT.write_json(path, stored)
+        worth = self._worth or dict.fromkeys(self.edges, 1.0)
+        fields = Stored(self._graph, self.edges, self.origin, self._scores, self._peaks, worth)
+        return circuit_files.write(path, fields)
 
     def _figure(self, n: int = DRAWN) -> Panel:
         title = f"{min(n, len(self.edges))} of {len(self.edges):,} edges, {self.origin}"
@@ -159,7 +155,8 @@ def load_circuit(path: str | os.PathLike[str]) -> Circuit:
         path: The file, of up to 256 MB.
 
     Returns:
-        A `Circuit` of the edges that are marked `in_graph`.
+        A `Circuit` of the edges that are marked `in_graph`. A file that scores the edges and marks
+        none, such as MIB's `importances.json`, gives them all, the highest first; `top` cuts that.
 
     Examples:
         >>> mwi.circuit(mwi.load("classic-6x6"), ["input->logits"]).save("circuit.json")
@@ -168,25 +165,8 @@ def load_circuit(path: str | os.PathLike[str]) -> Circuit:
 
     Guide: [circuits](circuits.md#choosing-a-circuit).
     """
-    if (path := Path(path).expanduser()).stat().st_size > _MAX_BYTES:
-        raise ValueError(f"{path} is over the limit of 256 MB for a circuit")
-    try:
-        stored = json.loads(path.read_bytes())
-        stored = _FORMAT.read_json(path) if "format" in stored else stored
-        graph = Graph(
-            **{f.name: stored["cfg"][f.name] for f in fields(Graph) if f.name in stored["cfg"]}
-        )
-        scores = {name: float(edge["score"]) for name, edge in stored["edges"].items()}
-        kept = [name for name, edge in stored["edges"].items() if edge["in_graph"]]
-        graph.numbers(kept)
-        rank = {name: index for index, name in enumerate(stored.get("order", ()))}
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise ValueError(f"{path} is not a circuit that mwi can read: {error!r}") from error
-    kept.sort(key=lambda name: (rank.get(name, len(rank)), -abs(scores[name])))
-    scores = scores if any(scores.values()) else {}
-    return Circuit(
-        kept, stored.get("origin", "from a file"), graph, scores, stored.get("positions", {})
-    )
+    found = circuit_files.read(Path(path).expanduser())
+    return Circuit(found.edges, found.origin, found.graph, found.scores, found.peaks, found.worth)
 
 
 def numbers_in(

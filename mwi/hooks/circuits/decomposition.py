@@ -267,7 +267,7 @@ def _of_probe(
 ) -> tuple[Reader, tuple[str, ...]]:
     if probe.hidden_weight is not None or probe.site != "resid_post":
         raise ValueError(f"{probe} is not linear in the stream; fit a linear one at resid_post")
-    probe._check(model, expect_same=True)
+    probe._check(model)
     n_features = len(probe._seen)
     wanted = range(n_features) if feature is None else feature
     # A class that a feature never takes still has a score, so the classes are looked up apart.

@@ -85,8 +85,12 @@ class EdgeScores(Result):
         how = "greedily" if greedy else "from the top"
         how += ", by signed score" if signed else ", by size of score"
         peaks = dict(zip(self.edges, self._peaks or (), strict=False))
-        scores = dict(zip(self.edges, self._scores.tolist(), strict=True))
-        return Circuit([self.edges[i] for i in chosen], f"chosen {how}", self._graph, scores, peaks)
+        scores, ranks = (
+            dict(zip(self.edges, x.tolist(), strict=True)) for x in (self._scores, worth)
+        )
+        return Circuit(
+            [self.edges[i] for i in chosen], f"chosen {how}", self._graph, scores, peaks, ranks
+        )
 
     def error(self, n: int = 100, *, seed: int = 0) -> dict[str, float]:
         """Measure how far these scores are from exact ones, by patching a sample of the edges.

@@ -29,6 +29,7 @@ class Effects(Result):
         site: Where the edits were made.
         before_by_game: The metric of each game in the run that is edited, with no edit.
         source: The metric of the run that the activations come from. It is NaN for an ablation.
+        method: `"exact"`, or `"attribution"` if the effects are first-order estimates.
 
     Examples:
         >>> model, tokens = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(3).tensor()
@@ -45,6 +46,9 @@ class Effects(Result):
     before_by_game: Float[Tensor, " #game"]
     source: float
     _names: Mapping[str, str] = field(default_factory=dict)
+    method: str = "exact"
+    _has_gap: bool = False
+    """Whether the two runs differ on the metric by more than noise."""
 
     @property
     def before(self) -> float:
@@ -60,13 +64,14 @@ class Effects(Result):
     def df(self) -> pd.DataFrame:
         """A row for each cell: the metric, its `change` from `before`, and that change's `share`.
 
-        The share is 1 where an edit moves the metric all the way from `before` to `source`.
+        The share is 1 where an edit moves the metric all the way from `before` to `source`. It is
+        NaN if those two differ by no more than noise.
         """
         table = stats.plain_means(self.by_game.numpy(), self.axes)
         changes = self.by_game.flatten(1) - self.before_by_game[:, None]  # paired, so tighter
         paired = stats.plain_means(changes.numpy(), self.axes)[["value", "low", "high"]]
         table[["change", "change_low", "change_high"]] = paired.to_numpy()
-        table["share"] = table["change"] / ((self.source - self.before) or np.nan)
+        table["share"] = table["change"] / (self.source - self.before if self._has_gap else np.nan)
         if self._names and "unit" in table:
             table["name"] = [self._names.get(key, key) for key in table["unit"]]
         if "layer.head" in table:
@@ -91,8 +96,11 @@ class Effects(Result):
 
     @property
     def caption(self) -> str:
+        how = (
+            "The" if self.method == "exact" else "A first-order estimate, not a measurement, of the"
+        )
         text = (
-            f"The metric after editing each cell of {self._cells}; the ten largest changes are "
+            f"{how} metric after editing each cell of {self._cells}; the ten largest changes are "
             f"shown. With no edit it is {self.before:.4g}, and change is the difference from that."
         )
         if n_broken := int((~self.by_game.isfinite()).any(0).sum()):
@@ -101,6 +109,11 @@ class Effects(Result):
             )
         if np.isnan(self.source):
             return text
+        if not self._has_gap:
+            return (
+                f"{text} The source run's {self.source:.4g} differs from it by no more than noise, "
+                "so there is no share."
+            )
         return f"{text} share is 1 for a change all the way to the source run's {self.source:.4g}."
 
     @property
@@ -115,7 +128,8 @@ class Effects(Result):
             rows = f"layer.{columns[1]}"
             table[rows] = table["layer"].astype(str) + "." + table[columns[1]].astype(str)
         x, about = columns[0] if columns else "site", "The metric; white is its value with no edit."
-        return results.grid("figure", about, table, x=x, y=rows, centre=self.before, title="metric")
+        title = "metric" if self.method == "exact" else "estimated metric"
+        return results.grid("figure", about, table, x=x, y=rows, centre=self.before, title=title)
 
     def _summary(self) -> pd.DataFrame:
         largest = self.df.sort_values("change", key=abs, ascending=False, na_position="first").head(

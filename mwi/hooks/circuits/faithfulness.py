@@ -16,6 +16,7 @@ from mwi.hooks.circuits.circuit import Circuit, numbers_in
 from mwi.hooks.circuits.edge_ablation import Cutter
 from mwi.hooks.circuits.edge_scores import EdgeScores
 from mwi.hooks.circuits.patching import paired
+from mwi.hooks.circuits.random_circuits import random_circuit
 from mwi.hooks.core.metrics import Metric, MetricFunction, Values, count_aloud
 from mwi.results import Panel, Result
 
@@ -28,7 +29,8 @@ class Faithfulness(Result):
     """The share of a behaviour that a circuit reproduces. `faithfulness` returns it.
 
     Attributes:
-        df: The faithfulness of the circuit, and of as many random edges, with intervals.
+        df: The faithfulness of the circuit, and the mean of random circuits of its size, with
+            intervals. The second covers the draw of those circuits too.
         full: The metric of the whole model.
         empty: The metric with every edge cut.
         replacement: What the cut edges carried.
@@ -129,6 +131,7 @@ def faithfulness(
     metric: MetricFunction,
     *,
     replacement: str = "corrupt",
+    controls: int = 5,
     seed: int = 0,
 ) -> Faithfulness:
     """Test a circuit: run it alone, and measure what share of the model's behaviour is left.
@@ -145,7 +148,9 @@ def faithfulness(
         metric: A function from logits to a number for each game, as for `patch`.
         replacement: What a cut edge carries: its writer's output on the `"corrupt"` partner, that
             output's `"mean"` over all of `corrupt` at the same position, or `"zero"`.
-        seed: Of the control, which is as many edges drawn at random.
+        controls: How many random circuits of the same size to run beside it. Each is a union of
+            random paths from the input to the logits.
+        seed: Of those circuits.
 
     Returns:
         A `Faithfulness`, whose `value` is 1 for all the edges and 0 for none.
@@ -159,14 +164,21 @@ def faithfulness(
 
     Guide: [faithfulness](circuits.md#faithfulness).
     """
-    tester = _Tester(model, clean, corrupt, metric, replacement, seed)
+    tester = Tester(model, clean, corrupt, metric, replacement)
     kept = numbers_in(tester.graph, circuit)
-    gains = tester.gains([kept, tester.random[: len(kept)]])
-    axes: dict[str, Sequence[str | int]] = {
-        "arm": ["circuit", "random edges"],
-        "edges": [len(kept)],
-    }
-    table = stats.table(gains, tester.gap[:, None], axes)
+    if not isinstance(controls, int) or not 1 <= controls <= 1000:
+        raise ValueError(f"controls is {controls!r}; it must be a whole number from 1 to 1,000")
+    rng = np.random.default_rng(seed)
+    others = [random_circuit(tester.graph, len(kept), rng) for _ in range(controls)]
+
+    def shares(gained: np.ndarray, gap: np.ndarray) -> np.ndarray:
+        random = gained[:, 1:]
+        if len(gained) > 1:  # these are resamples of the games, and take one of the circuits too
+            random = np.take_along_axis(random, rng.integers(controls, size=random.shape), 1)
+        return np.stack([gained[:, 0], random.mean(1)], 1) / gap[:, None]
+
+    cells = stats.bootstrap(shares, tester.gains([kept, *others]), tester.gap)
+    table = stats.tidy(cells, {"arm": ["circuit", "random circuits"], "edges": [len(kept)]})
     return Faithfulness(table, float(tester.full.mean()), float(tester.empty.mean()), replacement)
 
 
@@ -219,7 +231,7 @@ def faithfulness_curve(
         or shares[-1] > 1
     ):
         raise ValueError(f"sizes is {sizes!r}; give two or more rising shares from 0 to 1")
-    tester = _Tester(model, clean, corrupt, metric, replacement, seed)
+    tester = Tester(model, clean, corrupt, metric, replacement)
     if len(edges.edges) != (n_edges := len(tester.graph.edges)):
         raise ValueError(
             f"a curve needs scores for all {n_edges:,} edges, not {len(edges.edges):,}"
@@ -228,7 +240,7 @@ def faithfulness_curve(
     rankings = {
         name: numbers_in(tester.graph, edges.top(counts[-1], signed=signed, greedy=greedy))
         for name, signed in [("signed score", True), ("size of score", False)]
-    } | {"random edges": tester.random}
+    } | {"random edges": np.random.default_rng(seed).permutation(n_edges).tolist()}
     gains = tester.gains([order[:n] for order in rankings.values() for n in counts])
 
     def areas(gained: np.ndarray, gap: np.ndarray) -> np.ndarray:
@@ -243,7 +255,7 @@ def faithfulness_curve(
     )
 
 
-class _Tester:
+class Tester:
     def __init__(
         self,
         model: Hookable,
@@ -251,24 +263,22 @@ class _Tester:
         corrupt: inputs.Games,
         metric: MetricFunction,
         replacement: str,
-        seed: int,
     ) -> None:
         text, donors = paired(model, clean, corrupt, "noise")
         self._cutter, self._metric = Cutter(model, donors, replacement), Metric(model, text, metric)
         self.graph = self._cutter.graph
-        self.random = np.random.default_rng(seed).permutation(len(self.graph.edges)).tolist()
         self.full = self._metric.baseline(map(self._metric.output, self._metric.batches))
         self.empty = self._run([])
         self.gap = (self.full - self.empty).numpy()
-        if not abs(self.gap.mean()) > 1e-5 * max(float(self.full.abs().mean()), 1e-3):
+        if not stats.differ(self.full.numpy(), self.empty.numpy()):
             raise ValueError(
                 f"the metric is {self.full.mean():.4g} with all edges and {self.empty.mean():.4g} "
-                "with none, so there is no behaviour to reproduce"
+                "with none. That is within noise, so there is no behaviour to reproduce"
             )
 
     def gains(self, circuits: list[list[int]]) -> np.ndarray:
         """`[#game, circuit]`: the metric of each circuit alone, less that with no edges."""
-        known, values = {0: self.empty, len(self.random): self.full}, []
+        known, values = {0: self.empty, len(self.graph.edges): self.full}, []
         with inputs.progress("running circuits", len(circuits), "circuit") as bar:
             for kept in circuits:
                 values.append(known[len(kept)] if len(kept) in known else self._run(kept))

@@ -20,7 +20,7 @@ from mwi.hooks.circuits.sweep_grid import Grid, Where
 from mwi.hooks.circuits.sweeps import Sources, run_for, sweep
 from mwi.hooks.core import capture
 from mwi.hooks.core.metrics import Metric, MetricFunction
-from mwi.inputs import prompts
+from mwi.inputs import prompts, splits
 from mwi.inputs.batches import Batch
 from mwi.inputs.prompts import Prompts
 
@@ -154,11 +154,6 @@ def ablate(
     require_one_of(method, _METHODS, "method")
     text = prompts.whole(model, games)
     pool = (text if reference is None else prompts.fitted(model, reference))._right_padded()
-    if kind != "zero":
-        if pool._lengths.max() < (longest := int(text._lengths.max())):
-            raise ValueError(f"the reference needs games as long as these, of {longest} tokens")
-        if reference is None and len(pool) < 2:
-            raise ValueError(f"a {kind} ablation of one game needs others: pass reference=")
     grid = Grid.of(
         model,
         text,
@@ -173,14 +168,10 @@ def ablate(
     if kind == "zero":
         sources = Sources(fixed=lambda *_: torch.zeros(()))
     elif kind == "mean":
-        if reference is None and (text._lengths == text._lengths.max()).sum() == 1:
-            inputs.warn(
-                f"only game {text._lengths.argmax()} reaches position {longest - 1}, so the mean "
-                "there is its own value and nothing is ablated; pass more games as reference="
-            )
+        _require_others(text, pool, grid)
         sources = _means(model, pool, grid.points)
     else:
-        sources = Sources(_resampled(text, pool, reference is None, seed))
+        sources = Sources(_resampled(text, pool, seed))
     return _METHODS[method](run_for(Metric(model, text, metric), grid), sources)
 
 
@@ -204,6 +195,22 @@ def paired(
     return (bad, good) if direction == "denoise" else (good, bad)
 
 
+def _require_others(text: Prompts, pool: Prompts, grid: Grid) -> None:
+    """Where no other game reaches, the mean would be a game's own value and ablate nothing."""
+    whole, (own, theirs) = Batch.of(text, torch.arange(len(text))), splits.copies_among(text, pool)
+    edited = torch.stack([whole.mask if (at := s.of(whole)) is None else at for s in grid.spans])
+    reach = (edited.any(0) * torch.arange(1, whole.width + 1)).amax(1).numpy()
+    lengths = pool._lengths.numpy()
+    longest = theirs[lengths.argmax()]
+    others = np.where(own == longest, lengths[theirs != longest].max(initial=0), lengths.max())
+    if (short := reach > others).any():
+        game = int(short.argmax())
+        raise ValueError(
+            f"no other game reaches position {reach[game] - 1} of game {game}, so there is no mean "
+            "to put there; pass other games as long as that as reference=, or use kind='zero'"
+        )
+
+
 def _means(model: Hookable, pool: Prompts, points: list[Point]) -> Sources:
     shares = pool.mask / pool.mask.sum(0).clamp(min=1).double()
     total = torch.zeros((), dtype=torch.float64)
@@ -221,13 +228,14 @@ def _means(model: Hookable, pool: Prompts, points: list[Point]) -> Sources:
     return Sources(fixed=mean)
 
 
-def _resampled(text: Prompts, pool: Prompts, same: bool, seed: int) -> Prompts:
+def _resampled(text: Prompts, pool: Prompts, seed: int) -> Prompts:
     """For each game another that is at least as long, cut to its length and laid out as it is."""
     rng, lengths, donors = np.random.default_rng(seed), pool._lengths.numpy(), []
+    own, theirs = splits.copies_among(text, pool)
     for game, length in enumerate(text._lengths.tolist()):
-        eligible = np.setdiff1d(np.flatnonzero(lengths >= length), [game] if same else [])
+        eligible = np.flatnonzero((lengths >= length) & (theirs != own[game]))
         if not eligible.size:
-            raise ValueError(f"no other game is as long as game {game}; pass reference=")
+            raise ValueError(f"no other game is as long as game {game}; pass others as reference=")
         donors.append(rng.choice(eligible))
     tokens = pool.tokens[donors]
     if tokens.ndim > 2 or not tokens.is_floating_point():  # an agent's game may be one observation

@@ -25,7 +25,7 @@ from mwi.worlds.base import as_array
 Where: TypeAlias = Positions | Mapping[str, Positions]
 _ALIASES = {
     **dict.fromkeys(("head", "head_pos"), "z"),
-    **dict.fromkeys(("neuron", "neurons"), "mlp_post"),
+    "neuron": "mlp_post",
     **dict.fromkeys(("resid", "embed"), "resid_pre"),
     "attn": "attn_out",
     "mlp": "mlp_out",
@@ -95,7 +95,7 @@ class Grid:
         acts = capture.record(model, example, [points[i] for i in chosen])
         require_editable(model, points[chosen[-1]], lambda: example.run(model))
 
-        by_neuron = neurons is not None or (over in ("neuron", "neurons") and site != over)
+        by_neuron = neurons is not None or (over == "neuron" and site != over)
         name, units, labels = _units(
             model,
             points[0],
@@ -108,7 +108,7 @@ class Grid:
             by_pos = over == "head_pos" or (name is None and pos is None)
         places, spans = spans_of(text, pos, by_pos or over == "head_pos")
         axes: dict[str, Sequence[Any]] = {
-            "layer": chosen,
+            "layer": [sites.layers_of(points)[i] for i in chosen],
             **places,
             **({name: labels} if name else {}),
         }
@@ -123,7 +123,8 @@ class Grid:
             order: Iterable[Any] = product(chosen, range(len(spans)), units)
         else:
             order = (
-                (layer, span, head) for (layer, head), span in product(pairs, range(len(spans)))
+                (sites.chosen_layers(points, [layer])[0], span, head)
+                for (layer, head), span in product(pairs, range(len(spans)))
             )
         cells = [Cell(points[layer], span, unit) for layer, span, unit in order]
         return cls(
@@ -137,7 +138,7 @@ class Grid:
 
 
 def _points(model: Hookable, over: str, site: str | None) -> tuple[str, list[Point]]:
-    if site is not None and over not in ("head", "head_pos", "neuron", "neurons", site):
+    if site is not None and over not in ("head", "head_pos", "neuron", site):
         raise ValueError(f"over={over!r} and site={site!r} both name a site; give one of them")
     own = isinstance(over, str) and {over, f"{over}.0"} & set(getattr(model, "hook_dict", ()))
     name = site or (over if own else _ALIASES.get(over, over))

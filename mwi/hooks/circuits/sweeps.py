@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mwi import inputs
+from mwi import inputs, stats
 from mwi.hooks.access.hooking import hooked
 from mwi.hooks.access.sites import Point
 from mwi.hooks.circuits.effects import Effects
@@ -168,13 +168,13 @@ def run_for(metric: Metric, grid: Grid) -> Run:
 
 def sweep(run: Run, sources: Sources) -> Effects:
     metric, grid, values = run.metric, run.grid, {}
-    before, source = torch.empty(0), math.nan
+    before, source = torch.empty(0), None
     with inputs.progress("patching", len(grid.cells), "cell") as bar:
         for index, points in enumerate(_groups(grid, metric.text)):
             new: dict[int, dict[Point, Tensor]] = {}
             outputs = _sources(run, sources, points, sources.measured and not index, new)
             if sources.measured and not index:
-                source = float(metric.baseline(outputs).mean())
+                source = metric.baseline(outputs)
             else:
                 list(outputs)
             own = (run.prepare(batch, points, not index) for batch in metric.batches)
@@ -192,11 +192,19 @@ def sweep(run: Run, sources: Sources) -> Effects:
     return effects(grid, torch.stack([values[cell] for cell in grid.cells], 1), before, source)
 
 
-def effects(grid: Grid, values: Tensor, before: Values, source: float) -> Effects:
+def effects(
+    grid: Grid, values: Tensor, before: Values, source: Values | None, method: str = "exact"
+) -> Effects:
     count_aloud(values)
-    shape = [len(axis) for axis in grid.axes.values()]
     return Effects(
-        values.unflatten(1, shape), grid.axes, grid.site, before, source, grid.unit_names
+        values.unflatten(1, [len(axis) for axis in grid.axes.values()]),
+        grid.axes,
+        grid.site,
+        before,
+        math.nan if source is None else float(source.mean()),
+        grid.unit_names,
+        method,
+        source is not None and stats.differ(source.numpy(), before.numpy()),
     )
 
 

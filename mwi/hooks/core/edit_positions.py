@@ -26,8 +26,8 @@ _BEFORE_THE_BLOCKS = ("hook_embed", "hook_pos_embed", "hook_tokens")
 class Chooser:
     """It reads the padding and the key-value cache from the arguments of each call of the model."""
 
-    def __init__(self, model: Any, pos: Positions, *, one_each: bool = False) -> None:
-        self._model, self._pos, self._one_each = uncompiled(model), pos, one_each
+    def __init__(self, model: Any, pos: Positions) -> None:
+        self._model, self._pos = uncompiled(model), pos
         self._call: dict[str, Any] = {}
         self._block: dict[str, Any] = {}
         self._parsed: dict[tuple[int, int], Parsed] = {}
@@ -69,31 +69,37 @@ class Chooser:
             return batch.packed(self._of_text(batch.text)[batch.rows])
         if n_pos != n_new and not growing:  # a site that pools the positions is a sequence of one
             facts, n_new = {}, 1
-        real = self._real(facts, n_games, facts.get("past", 0) + n_new)
-        parsed = self._parse(*(batch.text.mask.shape if batch else real.shape))
+        total = facts.get("past", 0) + n_new
+        parsed = self._parse(*(batch.text.mask.shape if batch else (n_games, total)))
+        if positions.is_mask(parsed):  # which says itself where the tokens are
+            facts = {key: fact for key, fact in facts.items() if key != "given"}
+        real = self._real(facts, n_games, total)
         if batch and isinstance(parsed, Tensor):
             parsed = _of_batch(parsed, batch, real)
-        if (
-            not {"mask", "strings"} & facts.keys()
-            and n_games > 1
-            and positions.counts_from_the_end(parsed)
-        ):
-            self._warn_of_padding(facts)
         found = positions.chosen(parsed, real, growing=growing)[:, -n_pos:]
         if not positions.is_mask(parsed):
             self._reached = self._reached or bool(found.any())
         return found
 
+    def real(self, point: Point, n_games: int, n_pos: int) -> Bool[Tensor, "game total"]:
+        """Which tokens of the pass at hand are no padding, with any in the cache before them."""
+        facts, batch = self._facts(point), batches.running()
+        if batch and not facts.get("growing") and (n_games, n_pos) == batch.mask.shape:
+            return batch.mask
+        if facts.get("shape", (n_games, n_pos)) != (n_games, n_pos):
+            facts = {}
+        return self._real(facts, n_games, facts.get("past", 0) + n_pos)
+
     def _of_text(self, text: prompts.Prompts) -> Tensor:
         if self._in_text is None or self._in_text[0] is not text:
-            self._in_text = text, positions.in_text(self._pos, text, one_each=self._one_each)
+            self._in_text = text, positions.in_text(self._pos, text)
         return self._in_text[1]
 
     def _parse(self, n_games: int, width: int) -> Parsed:
         # While a sequence grows, what was a mask of its prompt stays one.
         key = n_games, min(width, 3)
         if key not in self._parsed:
-            self._parsed[key] = positions.parse(self._pos, *key, one_each=self._one_each)
+            self._parsed[key] = positions.parse(self._pos, *key)
         return self._parsed[key]
 
     def _facts(self, point: Point) -> dict[str, Any]:
@@ -105,6 +111,8 @@ class Chooser:
         elif "strings" in facts and n_games > 1:  # TransformerLens pads these strings itself
             real = prompts.whole(self._model, facts["strings"]).mask
             real = real.flip(1) if self._model.tokenizer.padding_side == "left" else real
+        elif "given" in facts and facts["given"].shape == (n_games, total):
+            real = torch.from_numpy(prompts.real_tokens(self._model, facts["given"].cpu().numpy()))
         else:
             return torch.ones(n_games, total, dtype=torch.bool)
         if real.shape != (n_games, total):
@@ -113,13 +121,6 @@ class Chooser:
                 "those in the cache, so its positions cannot be told"
             )
         return real
-
-    def _warn_of_padding(self, facts: dict[str, Any]) -> None:
-        if isinstance(tokens := facts.get("given"), Tensor) and not facts.get("past"):
-            advice = (
-                "So pos counts from the last column; pass an attention_mask, or pos=text.last()."
-            )
-            prompts.warn_if_padded(self._model, tokens.cpu().numpy(), advice)
 
     def _watch(self, module: nn.Module) -> None:
         module.register_forward_pre_hook(self._on_call, with_kwargs=True)

@@ -41,7 +41,8 @@ def edit(
         model: Any model that mwi's tools take.
         function: It is given a copy of the activation, `[game, pos, d]`, or `[game, pos, head, d]`
             at a site with heads when no `head` is named. It returns a tensor of the same shape,
-            or changes the copy in place and returns None.
+            or changes the copy in place and returns None. It never sees padding, as it is called
+            for the games of each length apart, so `acts[:, -1]` is each game's last token.
         layer: The layer, counted from 0. A hook's full name as `site` needs none.
         site: The place in that layer, such as `"mlp_post"`. The default is `"resid_post"`, or
             with `head` the heads' outputs, `"z"`.
@@ -61,23 +62,32 @@ def edit(
         raise TypeError(f"an edit is a function of the activation, not a {type(function).__name__}")
     point = sites.point_of(model, site, layer, head)
 
-    def change(acts: Tensor) -> Tensor:
-        # In a tool, the function sees each token where the user put it.
-        batch = batches.running()
-        moved = (
-            batch
-            if batch and acts.shape[:2] == batch.mask.shape and not batch.text._starts_flush
-            else None
-        )
-        acts = moved.spread(acts) if moved else acts
+    chooser = Chooser(model, pos)
+
+    def apply(acts: Tensor) -> Tensor:
         given = acts.clone()
         new = given if (returned := function(given)) is None else returned
         if not isinstance(new, Tensor) or new.shape != acts.shape:
             found = [*new.shape] if isinstance(new, Tensor) else f"a {type(new).__name__}"
             raise ValueError(f"the edit of {point.name} made {[*acts.shape]} into {found}")
-        return moved.packed(new) if moved else new
+        return new.to(acts)
 
-    with changed(model, {point: change}, pos, head, as_it_is=True):
+    def change(acts: Tensor) -> Tensor:
+        """The function never sees padding: it is called for each length, on those games alone."""
+        real, new = chooser.real(point, *acts.shape[:2]).to(acts.device), acts.clone()
+        if real.all():
+            return apply(acts)
+        for layout in real.unique(dim=0):
+            rows = (real == layout).all(1).nonzero()
+            places = layout[-acts.shape[1] :].nonzero()[:, 0]
+            part = acts[rows, places]
+            keys = layout if point.kind in sites.ATTENTION else slice(None)
+            if len(places):
+                part[..., keys] = apply(part[..., keys])
+                new[rows, places] = part
+        return new
+
+    with changed(model, {point: change}, pos, head, as_it_is=True, chooser=chooser):
         yield
 
 
@@ -89,13 +99,10 @@ def changed(
     head: int | None = None,
     *,
     as_it_is: bool = False,
-    one_each: bool = False,
+    chooser: Chooser | None = None,
 ) -> Iterator[None]:
-    """A change sees float32 or better, with the heads laid end to end, unless `as_it_is`.
-
-    With `one_each`, a flat list of positions has one for each game.
-    """
-    chooser = Chooser(model, pos, one_each=one_each)
+    """A change sees float32 or better, with the heads laid end to end, unless `as_it_is`."""
+    chooser = chooser or Chooser(model, pos)
 
     def hook(point: Point, acts: Tensor) -> Tensor:
         if pos is not None or head is not None:
@@ -134,10 +141,15 @@ def spliced(
     return new
 
 
+def n_games(acts: Tensor) -> int:
+    """In the whole input, of which a tool may be running one batch."""
+    return len(batch.text) if (batch := batches.running()) else len(acts)
+
+
 def own_rows(values: Tensor, acts: Tensor, what: str) -> Tensor:
     """Of values for every game or one for all, those of the games that are in `acts`."""
     batch = batches.running()
-    require_one_each(len(values), len(batch.text) if batch else len(acts), what)
+    require_one_each(len(values), n_games(acts), what)
     return (values[batch.rows] if batch and len(values) > 1 else values).to(acts)
 
 

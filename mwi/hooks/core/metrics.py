@@ -112,7 +112,13 @@ class Metric:
             joined = self._joined(outputs).clone().requires_grad_()
             total = (joined if self.reads_hooks else self._of(joined.clone())).sum()
             require_gradient(total)
-            return torch.autograd.grad(total, joined)[0]
+            (found,) = torch.autograd.grad(total, joined)
+        if not found.isfinite().all():
+            raise ValueError(
+                "the metric is finite, but its own gradient is NaN or infinite, as that of a "
+                "square root is at 0; use method='exact', which needs none"
+            )
+        return found
 
     @property
     def _first_padded(self) -> int:
@@ -234,6 +240,14 @@ class Metric:
 def require_gradient(value: Tensor) -> None:
     if not value.requires_grad:
         raise ValueError("attribution needs a metric that torch can differentiate")
+
+
+def require_finite_gradient(slope: Tensor, where: str) -> None:
+    if not slope.sum().isfinite():
+        raise ValueError(
+            f"the model's gradient at {where} is NaN or infinite, though the metric and its own "
+            "gradient are finite; use method='exact', or a model in float32"
+        )
 
 
 def count_aloud(values: Float[Tensor, "#game *cell"]) -> None:

@@ -114,7 +114,7 @@ def neuron(
     if probe is not None:
         if w_in is None or w_out is None:
             raise ValueError("this unit's weights in the stream are not known, so no probe applies")
-        probe._check(model, expect_same=True)
+        probe._check(model)
         panels += _against_probe(probe, layer, {"input": w_in, "output": w_out})
     if data is not None:
         panels += _by_label(data, values)

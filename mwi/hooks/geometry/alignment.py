@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING, TypeAlias
@@ -64,6 +64,7 @@ class Alignment(Result):
     rotation: Float[Tensor, "*layer d_a d_b"]
     cka: list[float]
     _held_out: stats.Tally | None
+    _first_layer: int = 0
 
     @cached_property
     def df(self) -> pd.DataFrame:
@@ -73,7 +74,7 @@ class Alignment(Result):
         """
         if (tally := self._held_out) is None:
             raise ValueError("it takes two or more different rows to hold some out")
-        axes = {"arm": _ARMS, "layer": range(len(self.cka))}
+        axes = {"arm": _ARMS, "layer": range(self._first_layer, self._first_layer + len(self.cka))}
         tables = {
             "cosine": stats.table(tally["cosine"], tally["n"][:, None, None], axes),
             "explained": stats.table(tally["explained"], tally["size"][:, None], axes),
@@ -220,7 +221,8 @@ def align(
     same = splits.copies(games if isinstance(games, Episodes) else text)
     fitted, held_out = splits.split(splits.joined(same, groups), holdout, seed)
     splits.require_held_out(held_out)
-    return _fit(pairs(fitted), pairs(held_out), shared, torch.float32)
+    found = _fit(pairs(fitted), pairs(held_out), shared, torch.float32)
+    return replace(found, _first_layer=sites.layers_of(points)[0])
 
 
 @contextmanager

@@ -9,17 +9,18 @@ from typing import Any
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from mwi import inputs, results, stats
+from mwi import inputs, stats
 from mwi.cleanup import tool
 from mwi.hooks.access import sites
 from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core.controls import as_untrained
 from mwi.hooks.probes.labels import Label, Labelled
 from mwi.hooks.probes.probe import Probe
-from mwi.hooks.probes.probe_score import ProbeScore
+from mwi.hooks.probes.probe_score import ProbeScore, by_layer
 from mwi.hooks.probes.regression_score import RegressionScore
 from mwi.hooks.probes.training import Options, fit
 from mwi.inputs import splits
+from mwi.inputs.positions import Positions
 from mwi.results import Panel, Result
 
 
@@ -75,10 +76,10 @@ class ProbeEvaluation(Result):
 
     def _figure(self) -> Panel:
         y = self.score._HEADLINE[0]
-        return results.curves("figure", self.caption, self.df, x="layer", by="arm", y=y)
+        return by_layer(self.caption, self.df, by="arm", y=y)
 
     def _summary(self) -> pd.DataFrame:
-        return self.df.pivot_table("value", "layer", "arm", sort=False)
+        return self.df.pivot_table("value", [*self.probe._axes], "arm", sort=False)
 
 
 @tool
@@ -90,6 +91,7 @@ def evaluate_probe(
     holdout: float = 0.2,
     groups: ArrayLike | None = None,
     variant: str | None = None,
+    pos: Positions = None,
     seed: int = 0,
     **options: Any,
 ) -> ProbeEvaluation:
@@ -101,11 +103,12 @@ def evaluate_probe(
     Args:
         model: Any model that mwi's tools take.
         games: Games or prompts, in any form that `prompts` takes. They are split in two.
-        label: A label's name, a `Target` for these games, or a function from `Episodes` to one.
+        label: What to read, in any form that `train_probe` takes.
         holdout: The share of the games to score on.
         groups: A name or a number for each game. Games that share one stay on one side of the
             split, as copies of a game always do.
         variant: In a mixture, label every game by this variant's rules, for as long as they fit.
+        pos: The [positions](hooks.md#positions) to read, as for `train_probe`.
         seed: Of the split, the controls and gradient descent.
         **options: The other options of `train_probe`, such as `site` and `kind`.
 
@@ -120,7 +123,7 @@ def evaluate_probe(
 
     Guide: [controls](probes.md#controls).
     """
-    settings, data = Options(**options, seed=seed), Labelled.of(model, games, label, variant)
+    settings, data = Options(**options, seed=seed), Labelled.of(model, games, label, variant, pos)
     points = sites.resolve(model, settings.site)
     fitted, held_out = data.split(holdout, seed, groups)
     splits.require_held_out(held_out.rows)

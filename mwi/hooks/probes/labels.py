@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from mwi import inputs
+from mwi.choices import require_one_of
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.core import capture
-from mwi.inputs import prompts, splits
+from mwi.inputs import positions, prompts, splits
+from mwi.inputs.positions import Positions
 from mwi.inputs.prompts import Prompts
 from mwi.inputs.splits import Groups
-from mwi.worlds.base import Episodes, Target
+from mwi.worlds.base import Episodes, Target, as_array
 
-Label: TypeAlias = str | Target | Callable[[Any], Target]
+Label: TypeAlias = str | Target | Callable[[Any], Target] | Sequence[Any] | np.ndarray | Tensor
 Rows: TypeAlias = Int[np.ndarray, " game"]
 
 
@@ -79,29 +82,35 @@ class Labelled:
 
     @classmethod
     def of(
-        cls, model: Hookable, games: inputs.Games, label: Label, variant: str | None = None
+        cls,
+        model: Hookable,
+        games: inputs.Games,
+        label: Label,
+        variant: str | None = None,
+        pos: Positions = None,
+        names: tuple[str, ...] = (),
     ) -> Labelled:
+        """`names` are the classes that a label of one value for each game may have, if known."""
         if variant is not None and not isinstance(label, str):
             raise ValueError("variant= goes with a label's name, not with a Target or a function")
-        if not (isinstance(label, Target | str) or callable(label)):
-            raise TypeError(
-                f"a label is a name, a Target or a function, not {type(label).__name__}"
-            )
         if isinstance(label, str) or (callable(label) and inputs.world_of(model)):
             games = inputs.as_episodes(model, games)
         text = prompts.fitted(model, games)
-        mask = text.mask.numpy()
-        groups = splits.copies(games if isinstance(games, Episodes) else text)
-        if isinstance(label, Target):
+        mask, games = text.mask.numpy(), games if isinstance(games, Episodes) else text
+        if isinstance(label, str) or callable(label):
+            found = cls._whole(text, mask, partial(_compute, games, label, variant))
+        else:
+            if not isinstance(label, Target):
+                label, pos = _of_each_game(label, mask, names), -1 if pos is None else pos
             if label.mask[:, : mask.shape[1]].shape != mask.shape or (
                 label.mask.shape != mask.shape and mask.shape[1] != inputs.size(model, "n_ctx")
             ):
                 raise ValueError(f"the target covers {label.mask.shape} but the games {mask.shape}")
-            return replace(cls.of_target(text, mask, label), groups=groups)
-        games = games if isinstance(games, Episodes) else text
-        return replace(
-            cls._whole(text, mask, partial(_compute, games, label, variant)), groups=groups
-        )
+            found = cls.of_target(text, mask, label)
+        if pos is not None:
+            chosen = positions.in_text(pos, text).numpy()
+            found = replace(found, target=partial(_only_at, found.target, chosen))
+        return replace(found, groups=splits.copies(games))
 
     @classmethod
     def of_target(
@@ -178,6 +187,38 @@ def _moved(
     columns = np.argsort(~source, axis=1, kind="stable")
     index = np.arange(len(to))[:, None], np.take_along_axis(columns, (to.cumsum(1) - 1).clip(0), 1)
     return replace(target, values=target.values[index], mask=target.mask[index])
+
+
+def _of_each_game(given: Any, mask: Bool[np.ndarray, "game pos"], names: tuple[str, ...]) -> Target:
+    """One value for each game, at every position of it."""
+    if not (values := as_array(given)).ndim:
+        raise TypeError(
+            "a label is a name, a Target, a function or one value for each game, not "
+            f"{type(given).__name__}"
+        )
+    if len(values) != len(mask) or values.ndim > 2 or values.shape == mask.shape:
+        raise ValueError(
+            f"the label has shape {[*values.shape]}; give one value for each of the {len(mask)} "
+            "games, or a Target with one for each position"
+        )
+    if (missing := pd.isna(values).reshape(len(values), -1).any(1)).any():
+        raise ValueError(f"the label of game {missing.argmax()} is missing; leave that game out")
+    kind: Any = "numbers" if values.dtype.kind == "f" else "classes"
+    if values.dtype.kind not in "fiu":
+        words = values.astype(str)
+        names = names or tuple(np.unique(words).tolist())
+        for word in np.unique(words).tolist():
+            require_one_of(word, names, "class")
+        values = np.vectorize(names.index)(words)
+    every = np.broadcast_to(values[:, None], (*mask.shape, *values.shape[1:]))
+    return Target(every, mask, kind, names if kind == "classes" else ())
+
+
+def _only_at(
+    target: Callable[[Rows], Target], chosen: Bool[np.ndarray, "game pos"], rows: Rows
+) -> Target:
+    found, n_pos = target(rows), chosen.shape[1]
+    return replace(found, values=found.values[:, :n_pos], mask=found.mask[:, :n_pos] & chosen[rows])
 
 
 def _select(target: Target, rows: Rows) -> Target:

@@ -9,10 +9,30 @@ from typing import Any
 from mwi.store import Format
 
 _FORMAT = Format(
-    "mwi-probe", version=2, fields={"site": str, "names": list, "features": list, "model": str}
+    "mwi-probe", version=3, fields={"site": str, "names": list, "features": list, "model": str}
 )
-_HEADER = ("site", "names", "features", "label", "variant", "processing", "kind", "predicts")
-_TENSORS = ("weight", "bias", "mean", "counts", "margin", "hidden_weight", "hidden_bias")
+_HEADER = (
+    "site",
+    "names",
+    "features",
+    "label",
+    "variant",
+    "processing",
+    "kind",
+    "predicts",
+    "n_heads",
+)
+_TENSORS = (
+    "weight",
+    "bias",
+    "mean",
+    "counts",
+    "margin",
+    "hidden_weight",
+    "hidden_bias",
+    "pattern",
+    "_witness",
+)
 _HALVED = ("weight", "hidden_weight")
 
 
@@ -23,6 +43,7 @@ def write(path: Path, fields: Mapping[str, Any], *, half: bool) -> None:
         if not tensors[name].isfinite().all():
             raise ValueError("the probe's weights do not fit half precision; save with half=False")
     header = {name: fields[name] for name in _HEADER}
+    _FORMAT.require_replaceable(path)
     _FORMAT.write_tensors(path, tensors, {**header, "model": fields["fingerprint"]})
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -38,8 +38,9 @@ class ProbeScore(Result):
         schema: Schema,
         mean: Float[Tensor, "*feature class"],
         guessed: Iterable[tuple[Int[Tensor, "layer game pos *feature"], Batch]],
+        axes: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
-        self._names, tally = schema.names, stats.Tally()
+        self._names, self._knows_mean, tally = schema.names, not mean.isnan().any(), stats.Tally()
         for guesses, batch in guessed:
             truth, known = batch.values.reshape(*batch.mask.shape, -1), batch.mask[..., None]
             guesses = guesses.reshape(-1, *truth.shape)
@@ -64,7 +65,7 @@ class ProbeScore(Result):
             )
         if not tally["positions"].any():
             raise ValueError("nothing to score: the label is masked at every position")
-        self._tally, self._layers = tally, {"layer": range(tally["class_hits"].shape[1])}
+        self._tally, self._layers = tally, axes or {"layer": range(tally["class_hits"].shape[1])}
 
     @property
     def accuracy(self) -> list[float]:
@@ -75,13 +76,15 @@ class ProbeScore(Result):
     def df(self) -> pd.DataFrame:
         """By layer: `accuracy`, `all_correct` (every feature of a position) and `majority`."""
         tally, layers = self._tally, self._layers
-        majority = np.repeat(tally["majority"][:, None], len(layers["layer"]), axis=1)
+        majority = np.repeat(tally["majority"][:, None], len(self.accuracy), axis=1)
         tables = {
             "accuracy": self.among(self._names),
             "all_correct": stats.table(tally["all_correct"], tally["positions"][:, None], layers),
             "majority": stats.table(majority, tally["class_totals"].sum(1)[:, None], layers),
         }
-        return stats.stack(tables, "metric")
+        return stats.stack(
+            {k: t for k, t in tables.items() if k != "majority" or self._knows_mean}, "metric"
+        )
 
     def among(self, classes: Sequence[str]) -> pd.DataFrame:
         """Return a table of the accuracy in each layer, counting only some of the labels.
@@ -128,9 +131,15 @@ class ProbeScore(Result):
         )
 
     def _figure(self) -> Panel:
-        return results.curves(
-            "figure", self.caption, self.df, x="layer", by="metric", y="share right"
-        )
+        return by_layer(self.caption, self.df, by="metric", y="share right")
 
     def _summary(self) -> pd.DataFrame:
-        return self.df.pivot(index="layer", columns="metric", values="value")
+        return self.df.pivot(index=[*self._layers], columns="metric", values="value")
+
+
+def by_layer(about: str, table: pd.DataFrame, *, by: str, y: str) -> Panel:
+    """A curve for each value of `by` or, where heads were probed apart, a grid of the first."""
+    if "head" not in table:
+        return results.curves("figure", about, table, x="layer", by=by, y=y)
+    first = table[table[by] == table[by].iloc[0]]
+    return results.grid("figure", about, first, x="head", title=y, centre=first["value"].min())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -11,8 +11,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mwi import results, stats
+from mwi import stats
 from mwi.hooks.probes.labels import Batch, Schema
+from mwi.hooks.probes.probe_score import by_layer
 from mwi.results import Panel, Result
 
 
@@ -38,6 +39,7 @@ class RegressionScore(Result):
         schema: Schema,
         mean: Float[Tensor, "*output"],
         guessed: Iterable[tuple[Float[Tensor, "layer game pos *output"], Batch]],
+        axes: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
         self._has_kl, self._tally = schema.kind == "distributions", stats.Tally()
         for guesses, batch in guessed:
@@ -45,7 +47,7 @@ class RegressionScore(Result):
             mean = mean.to(truth.device)
             # The mean of the fitted games goes last, as one more layer.
             arms = [*guesses.reshape(-1, *truth.shape), mean.flatten().expand_as(truth)]
-            centred = (truth - mean.flatten()) * known
+            centred = (truth - mean.flatten().nan_to_num()) * known
             sums = {
                 "n": batch.mask.sum(1),
                 "truth": centred.sum(1),
@@ -61,6 +63,7 @@ class RegressionScore(Result):
             self._tally.add(batch.groups, **sums)
         if not self._tally["n"].any():
             raise ValueError("nothing to score: the label is masked at every position")
+        self._layers = axes or {"layer": range(self._tally["errors"].shape[1] - 1)}
 
     @property
     def r2(self) -> list[float]:
@@ -76,10 +79,10 @@ class RegressionScore(Result):
         }
         if self._has_kl:
             cells["kl"] = stats.ratio(tally["kl"], tally["n"][:, None])
-        layers, tables = range(cells["r2"].shape[1] - 1), {}
+        n_layers, tables = cells["r2"].shape[1] - 1, {}
         for name, values in cells.items():
-            tables[name] = stats.tidy(values[:, :-1], {"layer": layers})
-            tables[f"{name}_of_mean"] = stats.tidy(values[:, [-1] * len(layers)], {"layer": layers})
+            tables[name] = stats.tidy(values[:, :-1], self._layers)
+            tables[f"{name}_of_mean"] = stats.tidy(values[:, [-1] * n_layers], self._layers)
         return stats.stack(tables, "metric")
 
     @property
@@ -91,10 +94,10 @@ class RegressionScore(Result):
 
     def _figure(self) -> Panel:
         shown, y = self.df[self.df["metric"].isin(self._HEADLINE)], "variance explained"
-        return results.curves("figure", self.caption, shown, x="layer", by="metric", y=y)
+        return by_layer(self.caption, shown, by="metric", y=y)
 
     def _summary(self) -> pd.DataFrame:
-        return self.df.pivot(index="layer", columns="metric", values="value")
+        return self.df.pivot(index=[*self._layers], columns="metric", values="value")
 
 
 def _r2(n: np.ndarray, truth: np.ndarray, squares: np.ndarray, errors: np.ndarray) -> np.ndarray:

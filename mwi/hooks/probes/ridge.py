@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Num
@@ -48,3 +50,29 @@ class RidgeFitter:
         ]
         solution = torch.stack(solutions).float()
         return solution[:, :-1], solution[:, -1]
+
+
+class PatternFitter:
+    """The regression the other way round: of the activations on the label.
+
+    A probe's weights cancel whatever else is in the activations, so they point where little of the
+    label's own variation lies. These slopes point along it (Haufe et al., 2014).
+    """
+
+    def __init__(self) -> None:
+        self._sums: list[Any] = [0.0] * 5
+
+    def update(self, acts: Float[Tensor, "layer n d"], targets: Num[Tensor, "n target"]) -> None:
+        require_room(1, targets.shape[1], 0)
+        x, y = acts.double(), targets.double()
+        new = (len(y), x.sum(1)[..., None], y.sum(0), y.T @ y, x.mT @ y)
+        self._sums = [old + each for old, each in zip(self._sums, new, strict=True)]
+
+    def solve(self) -> Float[Tensor, "layer d target"]:
+        """A direction in which the label never varies, such as its sum, has the slope 0."""
+        n, x, y, yy, xy = self._sums
+        spread = yy - y.outer(y) / n
+        varies = spread.diag() > 1e-12 * yy.diag()
+        units = torch.where(varies, spread.diag().rsqrt(), 0)  # entries may differ in scale
+        inverse = torch.linalg.pinv(spread * units.outer(units), rtol=1e-5, hermitian=True)
+        return ((xy - x * y / n) @ (inverse * units.outer(units))).float()

@@ -18,10 +18,12 @@ from mwi.cleanup import tool
 from mwi.hooks.access import sites
 from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core import capture, edits
+from mwi.hooks.probes import ownership
 from mwi.hooks.probes.descent import DescentFitter
 from mwi.hooks.probes.labels import Batch, Label, Labelled
-from mwi.hooks.probes.probe import Probe
-from mwi.hooks.probes.ridge import RidgeFitter
+from mwi.hooks.probes.probe import Probe, heads_apart
+from mwi.hooks.probes.ridge import PatternFitter, RidgeFitter
+from mwi.inputs.positions import Positions
 from mwi.worlds.base import Target, as_array
 
 KINDS = ("linear", "logistic", "mlp")
@@ -42,6 +44,8 @@ def train_probe(
     epochs: float = 4,
     seed: int = 0,
     batch_size: int | None = None,
+    pos: Positions = None,
+    by_head: bool = False,
 ) -> Probe:
     """Fit a probe: a small model that reads a label from activations, one for every layer.
 
@@ -52,7 +56,8 @@ def train_probe(
         model: Any model that mwi's tools take.
         games: The games or prompts to fit on, in any form that `prompts` takes.
         label: What to read: the name of one of the world's labels, such as `"board"`; a `Target`
-            for these games; or a function from a batch of games to a `Target`.
+            for these games; a function from a batch of games to a `Target`; or a list with one
+            value for each game, in which floats are numbers and anything else is a class.
         site: The place in each layer to read from, or one hook's full name.
         kind: `"linear"` is ridge regression, solved exactly. `"logistic"`, for classes and
             distributions, and `"mlp"`, with one hidden layer, are fitted by gradient descent.
@@ -62,6 +67,9 @@ def train_probe(
         epochs: How many times, on average, gradient descent uses each position.
         seed: Of gradient descent.
         batch_size: Games in a batch. By default a batch has about 2,000 tokens.
+        pos: Read only these [positions](hooks.md#positions). The default is all of them or, with
+            one value for each game, its last.
+        by_head: At a site with heads, such as `"z"`, fit a probe to each head alone.
 
     Returns:
         A `Probe`.
@@ -74,8 +82,8 @@ def train_probe(
 
     Guide: [probes](probes.md).
     """
-    options = Options(site, kind, l2, hidden, epochs, seed, batch_size)
-    probe = fit(model, Labelled.of(model, games, label, variant), options)
+    options = Options(site, kind, l2, hidden, epochs, seed, batch_size, by_head)
+    probe = fit(model, Labelled.of(model, games, label, variant, pos), options)
     return replace(probe, label=label if isinstance(label, str) else None, variant=variant)
 
 
@@ -161,6 +169,7 @@ class Options:
     epochs: float = 4
     seed: int = 0
     batch_size: int | None = None
+    by_head: bool = False
 
     def __post_init__(self) -> None:
         require_one_of(self.kind, KINDS, "kind of probe")
@@ -175,11 +184,30 @@ def fit(model: Hookable, data: Labelled, options: Options) -> Probe:
     def batches(served: Labelled) -> Iterator[Batch]:
         return served.batches(model, points, "fitting probes", options.batch_size)
 
-    probe = _fit(batches, data, options)
-    return replace(probe, fingerprint=sites.fingerprint(model), processing=sites.processing(model))
+    n_heads = None
+    if options.by_head:
+        if points[0].kind not in sites.HEAD_VECTORS:
+            raise ValueError(f"{options.site} has no heads to probe apart; use site='z'")
+        n_heads = sites.n_heads(model, points[0])
+    return fitted_on(model, _fit(batches, data, options, n_heads))
 
 
-def _fit(batches: Callable[[Labelled], Iterator[Batch]], data: Labelled, options: Options) -> Probe:
+def fitted_on(model: Hookable, probe: Probe) -> Probe:
+    """The probe, marked as this model's own."""
+    return replace(
+        probe,
+        fingerprint=sites.fingerprint(model),
+        processing=sites.processing(model),
+        _witness=ownership.witness(model, sites.resolve(model, probe.site)),
+    )
+
+
+def _fit(
+    batches: Callable[[Labelled], Iterator[Batch]],
+    data: Labelled,
+    options: Options,
+    n_heads: int | None = None,
+) -> Probe:
     schema = data.schema
     if (options.kind, schema.kind) == ("logistic", "numbers"):
         raise ValueError("a logistic probe needs classes or distributions; use 'linear' or 'mlp'")
@@ -195,9 +223,13 @@ def _fit(batches: Callable[[Labelled], Iterator[Batch]], data: Labelled, options
             seed=options.seed,
         )
 
+    slopes = None if schema.kind == "classes" else PatternFitter()
     total, n_rows, n_games = torch.zeros((), dtype=torch.float64), 0, 0
     for batch in batches(data):
         acts, targets = batch.known(schema)
+        acts = heads_apart(acts, n_heads)
+        if slopes:
+            slopes.update(acts, targets)
         total = total + targets.sum(0, dtype=torch.float64)
         n_rows, n_games = n_rows + len(targets), n_games + len(batch.mask)
         if descent:
@@ -211,7 +243,9 @@ def _fit(batches: Callable[[Labelled], Iterator[Batch]], data: Labelled, options
     found: dict[str, Any] = descent.solve() if descent else {}
     if ridge:
         found["weight"], found["bias"] = ridge.solve(options.l2)
-    for name in ("weight", "bias"):
+    if slopes:
+        found["pattern"] = slopes.solve()
+    for name in found.keys() & {"weight", "bias", "pattern"}:
         found[name] = found[name].reshape((*found[name].shape[:-1], *schema.shape)).contiguous()
     found, total = {name: t.cpu() for name, t in found.items()}, total.cpu().reshape(schema.shape)
     return Probe(
@@ -226,4 +260,5 @@ def _fit(batches: Callable[[Labelled], Iterator[Batch]], data: Labelled, options
         fingerprint="",
         kind=options.kind,
         predicts=schema.kind,
+        n_heads=n_heads,
     )

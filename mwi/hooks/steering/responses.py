@@ -128,7 +128,7 @@ def cross_probe(
     cross: Probe,
     rotation: Tensor | ArrayLike | None = None,
     feature: Choice | None = None,
-    to: Choice | float,
+    to: Choice | ArrayLike,
     pos: Positions = None,
     layers: Iterable[int] | None = None,
     strength: float | None = None,
@@ -176,7 +176,8 @@ def cross_probe(
     probes = {"matched probe": matched, **others}
     shifts = {name: towards(probe, feature, to, strength) for name, probe in probes.items()}
     measure = Metric(model, text := prompts.whole(model, games), metric)
-    where = text.last() if pos is None else positions.in_text(pos, text, one_each=True)
+    positions.refuse_one_for_each(pos, len(text))
+    where = text.last() if pos is None else positions.in_text(pos, text)
     chosen, rng = None if layers is None else list(layers), np.random.default_rng(seed)
     by_batch = [
         run_arms(model, partial(measure.output, batch), matched.site, shifts, where, chosen, rng)
@@ -193,7 +194,8 @@ def _response(values: list[Tensor], axes: dict[str, Any]) -> Response:
 
 
 def check_comparable(model: Hookable, matched: Probe, others: Mapping[str, Probe]) -> None:
-    for name, probe in {"matched probe": matched, **others}.items():
-        probe._check(model, expect_same=False)
+    matched._check(model)
+    for name, probe in others.items():
+        probe.crossed()._check(model)
         if (probe.site, probe._schema) != (matched.site, matched._schema):
             raise ValueError(f"the {name}, {probe}, reads another site or label than {matched}")

@@ -114,7 +114,7 @@ def in_one_pass(model: Any, probe: Probe, games: Episodes) -> tuple[Evaluation, 
     """The stream that the probe reads also gives the logits."""
     if probe.site != "resid_post":
         return evaluate(model, games), probe.score(model, games)
-    points, scorer = probe._check(model, expect_same=True), Scorer(model, games)
+    points, scorer = probe._check(model), Scorer(model, games)
     data, engine = (
         Labelled.of(model, games, "board"),
         transformer_of(model, "a report"),

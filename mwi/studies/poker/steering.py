@@ -1,10 +1,12 @@
-"""Is decoded strength used? Move it, and compare the predicted action with the policy's."""
+"""Is what the probes read used? Move it, and compare the predicted action with the exact one."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,11 +20,11 @@ from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core.controls import as_untrained
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.steering.directions import steer
+from mwi.hooks.steering.interventions import run_arms, towards
 from mwi.results import Panel, curves
-from mwi.studies.poker import readout
 from mwi.studies.poker.cases import Cases
-from mwi.studies.poker.decoding import MODEL, UNTRAINED, Decoded
-from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
+from mwi.studies.poker.decoding import MODEL, UNTRAINED, Decoded, heads_up
+from mwi.worlds.base import TEST_SEED, TUNE_SEED
 from mwi.worlds.poker import observer, vocab
 from mwi.worlds.poker.betting import CALL
 from mwi.worlds.poker.equity import N_LEVELS
@@ -31,18 +33,18 @@ from mwi.worlds.poker.world import Holdem
 _SHIFTS = (-6, -3, 3, 6)
 """In levels of equity."""
 _POLICY = "the policy"
+_SPLITS = ((1, TUNE_SEED), (3, TEST_SEED))
+_LEAST_SHIFT_OF_BELIEF = 0.05
 
 Push = tuple[int, Float[Tensor, "*case d"]]
 """A layer, and the vector there that adds 1 to decoded equity: one for all cases, or one each."""
 
 
-def panels(model: Hookable, equity: Decoded, n: int) -> list[Panel]:
-    fit, tune, test = (
-        _decisions(k * n, s) for k, s in ((10, FIT_SEED), (1, TUNE_SEED), (3, TEST_SEED))
-    )
+def panels(model: Hookable, decoded: Mapping[str, Decoded], n: int) -> list[Panel]:
+    equity, (tune, test) = decoded["equity"], (_decisions(k * n, seed) for k, seed in _SPLITS)
     on_tune, on_test = _policy(tune), _policy(test)
     rng, found, layers = torch.Generator().manual_seed(0), {}, {}
-    for name, each in _directions(model, equity.readers["linear", MODEL].probe, fit).items():
+    for name, each in _directions(equity.readers["linear", MODEL].probe).items():
         tried = (_steered(model, tune, push) for push in enumerate(each))
         layer = int(np.argmin([_kl_left(on_tune, probs).sum(0)[0] for probs in tried]))
         noise = torch.randn(len(test.truth), each.shape[1], generator=rng)
@@ -50,7 +52,7 @@ def panels(model: Hookable, equity: Decoded, n: int) -> list[Panel]:
         for arm, vector in ((name, each[layer]), (f"random, as long as the {name}", noise)):
             found[arm], layers[arm] = _steered(model, test, (layer, vector)), layer
     with as_untrained(model, 0) as blank:
-        each = _directions(blank, equity.readers["linear", UNTRAINED].probe, fit)["pattern"]
+        each = _directions(equity.readers["linear", UNTRAINED].probe)["pattern"]
         found[UNTRAINED], layers[UNTRAINED] = _steered(blank, test, (layer, each[layer])), layer
 
     left, gap = np.array([_kl_left(on_test, probs) for probs in found.values()]).transpose(2, 1, 0)
@@ -72,6 +74,21 @@ def panels(model: Hookable, equity: Decoded, n: int) -> list[Panel]:
             "with that much more equity. Each direction's layer was chosen on other hands.",
             table,
         ),
+        Panel(
+            "interventions",
+            "The share of the KL gap closed by mwi.intervene. Equity is raised by 0.19 and "
+            "compared with the policy. The belief is set back to the prior, and compared with an "
+            "observer who ignores the betting. The single layer was chosen on other hands.",
+            stats.stack(
+                {
+                    label: _intervened(
+                        model, decoded[label].readers["linear", MODEL].probe, each, n
+                    )
+                    for label, each in {"equity": _more_equity, "belief": _prior_belief}.items()
+                },
+                "label",
+            ),
+        ),
     ]
 
 
@@ -84,14 +101,63 @@ def _decisions(n: int, seed: int) -> Cases:
     return cases.only(cases.mask.cumsum(1) == 1)
 
 
-def _directions(model: Hookable, probe: Probe, fit: Cases) -> dict[str, Float[Tensor, "layer d"]]:
-    acts = fit.activations(model)
-    decoded = torch.from_numpy(readout.read(probe, acts)).T[..., None]
-    pattern = ((acts - acts.mean(1, keepdim=True)) * decoded).mean(1)  # Haufe et al., 2014
+def _directions(probe: Probe) -> dict[str, Float[Tensor, "layer d"]]:
+    assert probe.pattern is not None
     return {
         name: vector / (vector * probe.weight).sum(1, keepdim=True)
-        for name, vector in (("weights", probe.weight), ("pattern", pattern))
+        for name, vector in (("weights", probe.weight), ("pattern", probe.pattern))
     }
+
+
+class _Counterfactual(NamedTuple):
+    cases: Cases
+    to: Float[np.ndarray, "case *outcome"]
+    actions: Float[np.ndarray, "case action"]
+    """The exact chances of the next action, had the label been `to`."""
+
+
+def _more_equity(n: int, seed: int) -> _Counterfactual:
+    cases = _decisions(n, seed)
+    return _Counterfactual(cases, cases.truth + _SHIFTS[-1] / N_LEVELS, _policy(cases)[:, -1])
+
+
+def _prior_belief(n: int, seed: int) -> _Counterfactual:
+    """At a rival's first turn by which the betting has moved the belief."""
+    cases = Cases.of(heads_up(4 * n, seed), "belief_buckets")
+    probs, prior = observer.observe(cases.hands.tokens, observer.N_BUCKETS, naive=True)
+    cases = cases.only(abs(cases.target.values - prior).sum(2) > _LEAST_SHIFT_OF_BELIEF)
+    cases = cases.only(cases.mask.cumsum(1) == 1)
+    return _Counterfactual(cases, prior[cases.mask], probs[cases.mask, vocab.ACTION : vocab.SHOW])
+
+
+def _intervened(
+    model: Hookable, probe: Probe, draw: Callable[[int, int], _Counterfactual], n: int
+) -> pd.DataFrame:
+    def divergences(task: _Counterfactual, layers: list[int] | None) -> pd.DataFrame:
+        tables, rng = [], np.random.default_rng(0)
+        for rows, tokens, at in task.cases.batches():
+            probes = {"intervene": probe, "weights alone": replace(probe, pattern=0 * probe.weight)}
+            shifts = {arm: towards(each, None, task.to[rows], 1) for arm, each in probes.items()}
+            output = partial(model, tokens.to(inputs.device(model)))
+            arms = run_arms(model, output, probe.site, shifts, at, layers, rng)
+            actions = {arm: x.cpu()[at][:, vocab.ACTION : vocab.SHOW] for arm, x in arms.items()}
+            tables.append(
+                pd.DataFrame(
+                    {
+                        arm: rel_entr(task.actions[rows], x.double().softmax(1).numpy()).sum(1)
+                        for arm, x in actions.items()
+                    }
+                )
+            )
+        return pd.concat(tables)
+
+    (tune, test), tables = (draw(k * n, seed) for k, seed in _SPLITS), {}
+    left = [divergences(tune, [layer])["intervene"].sum() for layer in range(len(probe.weight))]
+    for name, layers in {"all": None, str(best := int(np.argmin(left))): [best]}.items():
+        found = divergences(test, layers)
+        gap = found.pop("no edit").to_numpy()[:, None]
+        tables[name] = stats.table(gap - found.to_numpy(), gap, {"arm": [*found]})
+    return stats.stack(tables, "layers")
 
 
 def _policy(cases: Cases) -> Float[np.ndarray, "case shift action"]:

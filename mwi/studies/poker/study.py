@@ -66,7 +66,7 @@ def panels(model: Hookable, n: int) -> list[Panel]:
         *(p for label in [*TASKS][1:] for p in _by_layer_and_street(label, decoded[label])),
         *updating.panels(model, decoded["belief"], n),
         *geometry.panels(model, decoded["equity"], n),
-        *steering.panels(model, decoded["equity"], n),
+        *steering.panels(model, decoded, n),
     ]
 
 
