@@ -32,8 +32,8 @@ from .hooks.core.usual_metrics import kl_divergence as kl_divergence
 from .hooks.core.usual_metrics import logit_difference as logit_difference
 from .hooks.features.autoencoders import load_sae as load_sae
 from .hooks.features.autoencoders import train_sae as train_sae
-from .hooks.features.dictionaries import DictionaryScore as DictionaryScore
-from .hooks.features.dictionaries import score_dictionary as score_dictionary
+from .hooks.features.dictionary_score import DictionaryScore as DictionaryScore
+from .hooks.features.dictionary_score import score_dictionary as score_dictionary
 from .hooks.features.neurons import Neuron as Neuron
 from .hooks.features.neurons import neuron as neuron
 from .hooks.geometry.alignment import Alignment as Alignment

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -34,6 +34,27 @@ def undoing(undo: Callable[[], object]) -> Iterator[None]:
             _settle(undos, undo)
         finally:
             _settle(undos, undo)
+
+
+@contextmanager
+def shadowed(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, a method of `owner` is `wrapper`, which is first given the real one."""
+    state, own = vars(owner), getattr(owner, name)
+    before, is_open = state.get(name), [True]
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(own, *args, **kwargs) if is_open else own(*args, **kwargs)
+
+    def restore() -> None:
+        is_open.clear()  # blocks may end out of order, and then this one stays under a later one
+        if state.get(name) is shadow:
+            del state[name]
+            state.update({} if before is None else {name: before})
+
+    shadow = wraps(own)(method)
+    with undoing(restore):
+        state[name] = shadow
+        yield
 
 
 def _settle(undos: list[Callable[[], object]], undo: Callable[[], object]) -> None:

@@ -55,6 +55,10 @@ class Batch:
         width = max(int(text._lengths[rows].max()), 1)
         return cls(text, rows, slice(start, start + len(rows)), width, with_mask)
 
+    @classmethod
+    def longest(cls, text: Prompts) -> Batch:
+        return cls.of(text, [text._lengths.argmax()])
+
     @cached_property
     def lengths(self) -> Int[Tensor, " batch"]:
         return self.text._lengths[self.rows]

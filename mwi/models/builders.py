@@ -1,4 +1,4 @@
-"""Weights and a card as a TransformerLens model. No other module builds one."""
+"""Weights and a card, built into a TransformerLens model. No other module builds one."""
 
 from __future__ import annotations
 
@@ -14,9 +14,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from mwi.inputs import uncompiled
 from mwi.models.checkpoint import Checkpoint
-from mwi.models.config import EPS, Config
+from mwi.models.config import EPS
 from mwi.store import fingerprint
 
 if TYPE_CHECKING:
@@ -96,7 +95,7 @@ def bridge(stored: Checkpoint, device: str) -> TransformerBridge:
 
     renamed = {}
     for name, weight in stored.weights.items():
-        new, ours, theirs = _in_bridge(name)
+        new, ours, theirs = in_bridge(name)
         renamed[new] = rearrange(weight, f"{ours} -> {theirs}")
     model.load_state_dict(renamed, strict=True)
     model.card = dict(stored.card)
@@ -105,48 +104,7 @@ def bridge(stored: Checkpoint, device: str) -> TransformerBridge:
     return model.eval()
 
 
-def is_a(model: object, name: str) -> bool:
-    """Whether the model is of a TransformerLens class, which the installed version may lack."""
-    return any(
-        parent.__name__ == name and parent.__module__.startswith("transformer_lens")
-        for parent in type(uncompiled(model)).__mro__
-    )
-
-
-def config_of(model: Any) -> Config | None:
-    """The shape on the card, if the model was built here."""
-    card = getattr(model, "card", None)
-    built_here = is_a(model, "HookedTransformer") or is_a(model, "TransformerBridge")
-    if not (built_here and isinstance(card, dict) and "config" in card):
-        return None
-    return Config(**card["config"])
-
-
-def weights_of(model: Any, cfg: Config) -> dict[str, Tensor] | None:
-    """The model's present weights, under a HookedTransformer's names and shapes.
-
-    None if they are no longer those that `cfg` describes, as after LayerNorm is folded.
-    """
-    state, shapes = uncompiled(model).state_dict(), cfg.shapes()
-    if is_a(model, "HookedTransformer"):
-        fits = {
-            name: weight.shape for name, weight in uncompiled(model).named_parameters()
-        } == shapes
-        return {name: state[name] for name in shapes} if fits else None
-    layouts = {name: _in_bridge(name) for name in shapes}
-    if state.keys() != {new for new, _, _ in layouts.values()}:
-        return None
-    return {
-        name: rearrange(state[new], f"{theirs} -> {ours}", **_heads(ours, cfg))
-        for name, (new, ours, theirs) in layouts.items()
-    }
-
-
-def _heads(axes: str, cfg: Config) -> dict[str, int]:
-    return {"h": cfg.n_heads} if axes.startswith("h ") else {}
-
-
-def _in_bridge(name: str) -> tuple[str, str, str]:
+def in_bridge(name: str) -> tuple[str, str, str]:
     module, _, key = name.rpartition(".")
     new, ours, theirs = _TO_BRIDGE[key]
     return f"{module}.{new}", ours, theirs

@@ -9,25 +9,23 @@ from __future__ import annotations
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
-from jaxtyping import Float
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from mwi import inputs
 from mwi.cleanup import tool, undoing
 from mwi.hooks.access import sites
+from mwi.hooks.access.kinds import inner, is_a
 from mwi.hooks.access.sites import Hookable, Point
-from mwi.hooks.access.wrapping import Tap, Wrapped
+from mwi.hooks.access.taps import Hook, Tap
+from mwi.hooks.access.wrapping import Wrapped
 from mwi.inputs import uncompiled
-from mwi.models.builders import is_a
 
-Hook: TypeAlias = Callable[[Tensor], Tensor | None]
-"""Returns new activations, or None to leave them. It never changes its argument."""
 _HOOK_TABLES = (
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
@@ -38,12 +36,17 @@ _HOOK_TABLES = (
 def hooked(model: Hookable, hooks: Mapping[Point, Hook]) -> Iterator[None]:
     """Attach `hooks` inside the block. A forward pass that misses one of them is an error."""
     fired: set[Point] = set()
+    own = [
+        each
+        for point, hook in hooks.items()
+        for each in (point.via.hooks(hook) if point.via else [(point, hook)])
+    ]
 
-    def call(point: Point, in_place: bool, acts: Tensor) -> Tensor | None:
+    def call(point: Point, hook: Hook, in_place: bool, acts: Tensor) -> Tensor | None:
         fired.add(point)
         seen = acts.transpose(1, 2) if point.kind in sites.ATTENTION else acts
         seen = torch.atleast_2d(seen)[:, None] if seen.ndim < 3 else seen
-        new = hooks[point](seen.clone() if in_place else seen)
+        new = hook(seen.clone() if in_place else seen)
         if new is None:
             return None
         if new.shape != seen.shape:
@@ -53,25 +56,34 @@ def hooked(model: Hookable, hooks: Mapping[Point, Hook]) -> Iterator[None]:
         return acts.copy_(new) if in_place else new
 
     def after(_: Any, args: Any, kwargs: dict[str, Any], out: Any) -> None:
-        missed = [point.name for point in hooks if point not in fired]
+        missed = [point.name for point, _ in own if point not in fired]
         fired.clear()
         if missed and kwargs.get("stop_at_layer") is None:
             raise ValueError(f"{missed[0]} never fired: this forward pass does not go through it")
 
     def attach() -> None:
-        for point in hooks:
-            _attach(model.hook_dict[point.name], partial(call, point, _bypassed(model, point)))
+        for point, hook in own:
+            _attach(
+                places[point], partial(call, point, hook, _bypassed(model, point, places[point]))
+            )
         root.register_forward_hook(after, with_kwargs=True)
 
     # A wrapped module is also checked when it is called directly.
     root = uncompiled(model)
-    root = root.module if isinstance(root, Wrapped) and not root._forward else root
-    places = [model.hook_dict[point.name] for point in hooks]
+    root = inner(root) if isinstance(root, Wrapped) and not root._forward else root
+    every = sites.places(model)
+    places = {point: every[point.name] for point, _ in own}
+    taps = [place for place in places.values() if isinstance(place, Tap)]
     touched = [
-        m for place in places for m in (place.modules if isinstance(place, Tap) else [place])
+        m
+        for place in places.values()
+        for m in (place.modules if isinstance(place, Tap) else [place])
     ]
-    with _eagerly(model), attached([root, *touched], attach):
-        yield
+    with _eagerly(model), ExitStack() as stack:
+        for tap in taps:
+            stack.enter_context(tap.ready())
+        with attached([root, *touched], attach):
+            yield
 
 
 @contextmanager
@@ -161,11 +173,11 @@ def _inert(table: str, hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith(owner)
 
 
-def _bypassed(model: Hookable, point: Point) -> bool:
-    """Whether the point is a norm's input, so that only an edit in place reaches the skip path."""
-    if isinstance(tap := model.hook_dict[point.name], Tap):
-        is_leaf = next(tap.module.children(), None) is None
-        return point.kind in sites.STREAM and tap.on_input and is_leaf
+def _bypassed(model: Hookable, point: Point, place: Any) -> bool:
+    """Whether the point is on a branch, so that only an edit in place reaches the skip path."""
+    if isinstance(place, Tap):
+        on_branch = point.kind == "resid_mid" or next(place.module.children(), None) is None
+        return point.kind in sites.STREAM and place.on_input and on_branch
     return point.kind == "resid_mid" and is_a(model, "TransformerBridge")
 
 
@@ -188,20 +200,3 @@ def require_editable(
         run = partial(model, torch.zeros(1, 2, dtype=torch.long, device=inputs.device(model)))
     if run is not None and not honours_edits(model, point, run):
         raise ValueError(f"this model ignores edits to {point.name}; it can only be read there")
-
-
-@torch.no_grad()
-def output_matrix(model: Hookable, z: Point) -> Float[Tensor, "head d_head d_model"] | None:
-    """`W_O` of the layer whose heads' outputs are at `z`, where the model shows it."""
-    if not isinstance(uncompiled(model), Wrapped):
-        try:
-            return model.blocks[z.layer].attn.W_O.detach()  # type: ignore[attr-defined]
-        except (AttributeError, IndexError):
-            return None
-    tap = model.hook_dict[z.name]
-    weight = getattr(tap.module, "weight", None)
-    if not (tap.on_input and tap.n_heads and isinstance(weight, Tensor) and weight.ndim == 2):
-        return None
-    # A Linear holds [out, in], and the Conv1D of Hugging Face's GPT-2 holds [in, out].
-    matrix = weight if type(tap.module).__name__ == "Conv1D" else weight.T
-    return matrix.detach().unflatten(0, (tap.n_heads, -1))

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from mwi import inputs, store
+from mwi.hooks.access.kinds import inner, is_a
+from mwi.hooks.access.taps import Hook, Tap
 from mwi.inputs import uncompiled
-from mwi.models.builders import is_a
 
 KINDS = {
     "resid_pre": "blocks.{layer}.hook_resid_pre",
@@ -25,6 +26,7 @@ KINDS = {
     "z": "blocks.{layer}.attn.hook_z",
     "attn_out": "blocks.{layer}.hook_attn_out",
     "resid_mid": "blocks.{layer}.hook_resid_mid",
+    "mlp_in": "blocks.{layer}.mlp.hook_in",
     "mlp_pre": "blocks.{layer}.mlp.hook_pre",
     "mlp_pre_linear": "blocks.{layer}.mlp.hook_pre_linear",
     "mlp_post": "blocks.{layer}.mlp.hook_post",
@@ -32,6 +34,9 @@ KINDS = {
     "resid_post": "blocks.{layer}.hook_resid_post",
 }
 """In the order in which a block computes them."""
+
+MLP_SUM = "blocks.{layer}.mlp.hook_out"
+"""What the MLP itself returns. It is `mlp_out`, unless a norm comes between."""
 
 STREAM = ("resid_pre", "resid_mid", "resid_post")
 HEAD_VECTORS = ("q", "k", "v", "z")
@@ -56,12 +61,20 @@ class Hookable(Protocol):
     def named_parameters(self) -> Iterator[tuple[str, Any]]: ...
 
 
+class Derived(Protocol):
+    """What makes a site of something that the model does not compute, such as an SAE's latents."""
+
+    def hooks(self, hook: Hook) -> list[tuple[Point, Hook]]:
+        """Hooks at the model's own sites, by which `hook` reads and replaces those values."""
+
+
 class Point(NamedTuple):
     """A site in one layer. `name` is its key in `hook_dict`, unlike a Bridge's `hook.name`."""
 
     name: str
     kind: str | None
     layer: int | None
+    via: Derived | None = None
 
     @classmethod
     def named(cls, name: str) -> Point:
@@ -178,12 +191,49 @@ def hook_names(model: Hookable) -> set[str]:
         raise TypeError(
             f"a {type(model).__name__} has no hook points; give it some with mwi.wrap(model)"
         )
-    return set(model.hook_dict)
+    return set(places(model))
+
+
+def places(model: Any) -> dict[str, Any]:
+    """By name, each of the model's hook points, and a `Tap` where it lacks one that works."""
+    found = dict(model.hook_dict)
+    if is_a(model, "HookedTransformer") or is_a(model, "TransformerBridge"):
+        for layer, block in enumerate(getattr(model, "blocks", ())):
+            if (mlp := getattr(block, "mlp", None)) is not None:
+                found.setdefault(KINDS["mlp_in"].format(layer=layer), Tap(mlp, on_input=True))
+                found.setdefault(MLP_SUM.format(layer=layer), Tap(mlp))
+            # This kind of Bridge leaves attention to the module inside it, and only reports it.
+            if type(attention := getattr(block, "attn", None)).__name__ == "AttentionBridge":
+                own = attention.original_component  # type: ignore[union-attr]
+                for kind in ATTENTION if hasattr(own, "config") else ():
+                    found[KINDS[kind].format(layer=layer)] = Tap(own, inside=kind)
+    return found
+
+
+def at_module(model: Any, path: str) -> Point | None:
+    """The site that is the output of a wrapped module's submodule, by that one's own path."""
+    module = dict(inner(model).named_modules()).get(path)
+    for name, tap in places(model).items():
+        whole = isinstance(tap, Tap) and len(tap.shares) == 1 and not (tap.on_input or tap.inside)
+        if whole and tap.module is module:
+            return Point.named(name)
+    return None
+
+
+def has_usual_sites(model: Any) -> bool:
+    """False if the user named them, as a name may then stand for another place."""
+    return not getattr(model, "_named_by_user", False)
+
+
+def is_wrapped(model: Any) -> bool:
+    """Whether its sites are those that the user or its family named, and no internals."""
+    return all(isinstance(place, Tap) for place in model.hook_dict.values())
 
 
 def _unknown(site: str, names: set[str]) -> str:
     if site in ATTENTION:
-        return f"the model has no site {site!r}: fused attention never forms a pattern to hook"
+        return f"the model has no site {site!r}; in wrap, name its attention as 'path:{site}'"
+
     kinds = [kind for kind, layered in KINDS.items() if layered.format(layer=0) in names]
     layered = [name.removesuffix(".0") for name in names if name.endswith(".0")]
     nearest = get_close_matches(site, [*kinds, *layered, *names], cutoff=0)

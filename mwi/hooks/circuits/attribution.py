@@ -20,7 +20,7 @@ from mwi.inputs.batches import Batch, with_progress
 
 def attribute(run: Run, sources: Sources) -> Effects:
     """It leaves no `.grad` on the model."""
-    metric, grid, source = run.metric, run.grid, None
+    metric, grid, source = run.metric, run.grid, sources.metric
     if sources.measured:
         donors = (source_of(run, sources, batch, [], True)[0] for batch in metric.batches)
         source = metric.baseline(output for output in donors if output is not None)

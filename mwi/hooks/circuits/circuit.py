@@ -14,13 +14,12 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from mwi import inputs
-from mwi.hooks.access.designs import required_design
 from mwi.hooks.access.sites import Hookable
 from mwi.hooks.circuits import circuit_files
 from mwi.hooks.circuits.circuit_files import Stored
 from mwi.hooks.circuits.edge_ablation import Cutter
 from mwi.hooks.circuits.graph import Graph, node_of
-from mwi.hooks.engine.fused import FastForward
+from mwi.hooks.engine.transformer import transformer_of
 from mwi.results import Panel, Result
 
 if TYPE_CHECKING:
@@ -144,7 +143,7 @@ def circuit(model: Hookable, parts: Iterable[str] | Iterable[tuple[int, int]]) -
 
     Guide: [circuits](circuits.md#choosing-a-circuit).
     """
-    graph = Graph.of(FastForward(required_design(model, "a circuit")))
+    graph = Graph.of(transformer_of(model, "a circuit"))
     return Circuit([graph.edges[number] for number in graph.numbers(parts)], "as listed", graph)
 
 

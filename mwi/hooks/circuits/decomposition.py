@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs, results, stats
 from mwi.cleanup import tool
 from mwi.hooks.access import sites
-from mwi.hooks.access.designs import described, required_design
-from mwi.hooks.access.hooking import has_hooks, output_matrix
 from mwi.hooks.access.sites import Hookable, Point
-from mwi.hooks.core import capture, edits
+from mwi.hooks.circuits.writers import Writers
+from mwi.hooks.core import edits
 from mwi.hooks.core.usual_metrics import Answers, tokens_of
-from mwi.hooks.engine import fused as fast
+from mwi.hooks.engine.block import precise
+from mwi.hooks.engine.transformer import checked
 from mwi.hooks.probes.probe import Choice, Probe, indices
 from mwi.inputs import positions, prompts
 from mwi.inputs.batches import Batch, batches, with_progress
@@ -150,6 +150,8 @@ def decompose(
     ):
         raise ValueError("feature= and to= go with a probe, and against= with a probe or a token")
     text, streams = prompts.whole(model, games), sites.resolve(model, "resid_post")
+    if layer is None and probe is not None and len(probe._layers) == 1:
+        layer = probe._layers[0]
     last = len(streams) - 1 if layer is None else sites.index(layer, len(streams), "layer")
     if not (chosen := positions.in_text(pos, text)).any(1).all():
         raise ValueError(f"pos chooses no token of game {chosen.any(1).byte().argmin()}")
@@ -165,7 +167,7 @@ def decompose(
     else:
         reader = _of_logit(model, text, token, against)
 
-    writers = _Writers(model, streams[last], last + 1)
+    writers = Writers(model, streams[last], last + 1)
     parts, totals = [], []
     for batch in with_progress(batches(model, text), "decomposing"):
         at = batch.packed(chosen[batch.rows])
@@ -181,71 +183,6 @@ def decompose(
     if not features:
         by_game, total = by_game[..., 0], total[..., 0]
     return Decomposition(writers.names, by_game, total, features)
-
-
-class _Writers:
-    """What the embedding, the heads and the MLPs of the first layers add to a stream."""
-
-    def __init__(self, model: Hookable, stream: Point, n_layers: int) -> None:
-        self._model, self._ends = model, [sites.resolve(model, "resid_pre")[0], stream]
-        kinds = (
-            ["z", "attn_out"] if inputs.size(model, "attn_only") else ["z", "attn_out", "mlp_out"]
-        )
-        self._layers = [
-            *zip(*(sites.resolve(model, kind)[:n_layers] for kind in kinds), strict=True)
-        ]
-        self._matrices, self.names = [], ["input"]
-        for layer, (z, _, *mlp) in enumerate(self._layers):
-            if (matrix := output_matrix(model, z)) is None:
-                raise ValueError(f"{described(model)} does not show its heads' output weights")
-            self._matrices.append(matrix)
-            self.names += [f"a{layer}.h{head}" for head in range(len(matrix))] + [
-                f"m{layer}"
-            ] * len(mlp)
-        self.names.append("constant")
-
-    def read(
-        self, batch: Batch, at: Bool[Tensor, "batch place"]
-    ) -> tuple[Float[Tensor, "n d"], Iterator[Float[Tensor, "n writer d"]]]:
-        """The stream at some tokens, and its parts in the order of `names`, a few at a time."""
-        points = [*self._ends, *(point for layer in self._layers for point in layer)]
-        seen = dict(
-            zip(points, capture.record(self._model, batch, points, whole=False), strict=True)
-        )
-        if not batch.span.start:
-            z, attn = (edits.precise(seen[point][0]) for point in self._layers[0][:2])
-            _require_linear_heads(self._model, z, attn, self._matrices[0])
-        acts = {point: edits.precise(x[at]) for point, x in seen.items()}
-        first, stream = (acts[point] for point in self._ends)
-        capture.require_finite(stream, "residual stream", batch.span.start)
-        whole = first + sum(acts[point] for layer in self._layers for point in layer[1:])
-        _require_small(self._model, whole - stream, stream)
-
-        def parts() -> Iterator[Tensor]:
-            yield first[:, None]
-            biases = torch.zeros_like(stream)
-            for (z, attn, *mlp), matrix in zip(self._layers, self._matrices, strict=True):
-                yield (heads := torch.einsum("nhc,hcd->nhd", acts[z], matrix.to(stream)))
-                yield from (acts[point][:, None] for point in mlp)
-                biases += acts[attn] - heads.sum(1)
-            yield biases[:, None]
-
-        return stream, parts()
-
-
-def _require_linear_heads(model: Hookable, z: Tensor, written: Tensor, matrix: Any) -> None:
-    """What attention writes beyond its heads' outputs must be the same at every position."""
-    rest = written - torch.einsum("nhc,hcd->nd", z, matrix.to(z))
-    _require_small(model, rest - rest.mean(0), written)
-
-
-def _require_small(model: Hookable, error: Tensor, whole: Tensor) -> None:
-    precision = torch.finfo(next(model.named_parameters())[1].dtype).eps
-    if error.norm() > max(1e-3, 16 * precision) * whole.norm():
-        raise ValueError(
-            f"in {described(model)} the stream is not the sum of what heads and MLPs write: "
-            "a norm comes after them, or an edit is adding to it"
-        )
 
 
 def _of_direction(direction: Any, n_games: int) -> Reader:
@@ -265,10 +202,13 @@ def _of_direction(direction: Any, n_games: int) -> Reader:
 def _of_probe(
     model: Hookable, probe: Probe, layer: int, feature: Choice | None, to: Any, against: Any
 ) -> tuple[Reader, tuple[str, ...]]:
-    if probe.hidden_weight is not None or probe.site != "resid_post":
+    if probe.hidden_weight is not None or "resid_post" not in (
+        probe.site,
+        Point.named(probe.site).kind,
+    ):
         raise ValueError(f"{probe} is not linear in the stream; fit a linear one at resid_post")
     probe._check(model)
-    n_features = len(probe._seen)
+    n_features, layer = len(probe._seen), probe._place(layer)
     wanted = range(n_features) if feature is None else feature
     # A class that a feature never takes still has a score, so the classes are looked up apart.
     chosen = indices(
@@ -292,32 +232,27 @@ def _of_probe(
 
 
 def _of_logit(model: Hookable, text: prompts.Prompts, token: Answers, against: Any) -> Reader:
-    design = required_design(model, "splitting a logit")
-    weights, answers = (
-        design.weights,
-        [tokens_of(model, t) for t in (token, against) if t is not None],
-    )
+    anatomy = checked(model, Batch.of(text, [0]).tokens, "splitting a logit").anatomy
+    answers = [tokens_of(model, each) for each in (token, against) if each is not None]
     for each in answers:
         positions.require_one_each(len(each), len(text), "tokens")
-    if not fast.agrees(
-        fast.FastForward(design), model, Batch.of(text, [0]).tokens
-    ) and not has_hooks(model):
-        raise ValueError(f"{described(model)} computes its logits in a way that mwi does not know")
+    unembedding, norm, cap = anatomy.unembedding, anatomy.final_norm, anatomy.cap
+    assert unembedding is not None
+
+    def of_token(stream: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        column = precise(unembedding.matrix[:, tokens].T)
+        constant = precise(unembedding.bias[tokens])
+        if norm is not None:
+            constant = constant + column @ norm.measured.bias
+            column = norm.measured.reading(column) * norm.measured.factor(stream)
+        if cap:  # it is held as the gain that it had, as the norm's scale is
+            share = (torch.linalg.vecdot(column, stream) + constant) / cap
+            gain = torch.where(share == 0, 1, share.tanh() / share)
+            column, constant = column * gain[:, None], constant * gain
+        return column[..., None], constant[:, None]
 
     def reader(stream: Tensor, games: Tensor) -> tuple[Tensor, Tensor]:
-        def picked(table: Tensor) -> Tensor:
-            first, *second = (table[..., each[games % len(each)]] for each in answers)
-            return first - sum(second)
-
-        columns, constant = picked(weights["unembed.W_U"]).T, stream.new_zeros(len(stream))
-        if "unembed.b_U" in weights:
-            constant += picked(weights["unembed.b_U"])
-        if "ln_final.b" in weights:
-            constant += columns @ weights["ln_final.b"]
-        columns = columns * weights.get("ln_final.w", 1)
-        if not design.rms:
-            stream, columns = (x - x.mean(1, keepdim=True) for x in (stream, columns))
-        scale = (stream.square().mean(1, keepdim=True) + design.eps).rsqrt()
-        return (columns * scale)[..., None], constant[:, None]
+        first, *second = (of_token(stream, each[games % len(each)]) for each in answers)
+        return first[0] - sum(x[0] for x in second), first[1] - sum(x[1] for x in second)
 
     return reader

@@ -18,7 +18,7 @@ from mwi.hooks.access import sites
 from mwi.hooks.access.hooking import Hook, hooked
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.circuits.graph import Graph, engine_of, outputs
-from mwi.hooks.core.edits import precise
+from mwi.hooks.engine.block import Block, precise
 from mwi.inputs import batches, prompts
 from mwi.inputs.batches import Batch
 
@@ -70,21 +70,15 @@ class Cutter:
         self._means = self._mean_outputs() if replacement == "mean" else None
 
     def cutting(self, cut: Bool[Tensor, "writer reader"]) -> AbstractContextManager[None]:
-        run, hooks = _Pass(self, cut), dict[Point, Hook]()
-        kinds, names = ["resid_pre", "z"], sites.hook_names(self._model)
-        if not self.graph.attn_only:
-            kinds += [
-                "mlp_post",
-                "mlp_out",
-                *([] if self.graph.parallel_attn_mlp else ["resid_mid"]),
-            ]
+        engine, graph, hooks = self._engine, self.graph, dict[Point, Hook]()
         # Only where each head has a query, a key and a value of its own to edit do the model's
-        # attention patterns follow. Elsewhere the heads' outputs are computed here.
-        block = self._engine.blocks[0]
-        run.edits_qkv = (
-            block.n_shared == block.n_heads and sites.KINDS["q"].format(layer=0) in names
-        )
-        kinds += [*"qkv"] if run.edits_qkv else []
+        # attention patterns follow. Elsewhere the heads' outputs are computed apart.
+        has_qkv = sites.KINDS["q"].format(layer=0) in sites.hook_names(self._model)
+        run = _Pass(self, cut, has_qkv and engine.anatomy.n_shared == graph.n_heads)
+        kinds = ["resid_pre", *("qkv" if run.edits_qkv else ""), "z"]
+        if not graph.attn_only:
+            kinds += [] if graph.parallel_attn_mlp else ["resid_mid"]
+            kinds += ["mlp_post", "mlp_out"] if run.edits_neurons else ["mlp_out"]
         for kind in kinds:
             for layer, point in enumerate(sites.resolve(self._model, kind)):
                 hooks[point] = partial(run.see, kind, layer)
@@ -119,7 +113,7 @@ class Cutter:
     def _mean_outputs(self) -> Float[Tensor, "pos writer d"]:
         counts = self._corrupt._right_padded().mask.sum(0)[: int(self._corrupt._lengths.max())]
         shape = len(counts), len(self.graph.writers), self.graph.d_model
-        total = self._engine.design.weights["embed.W_E"].new_zeros(shape)
+        total = precise(self._engine.anatomy.like).new_zeros(shape)
         for batch in batches.batches(self._model, self._corrupt):
             shares = (batch.mask / counts[: batch.width]).to(total)
             total[: batch.width] += torch.einsum(
@@ -129,41 +123,48 @@ class Cutter:
 
 
 class _Pass:
-    edits_qkv: bool
-
-    def __init__(self, cutter: Cutter, cut: Bool[Tensor, "writer reader"]) -> None:
+    def __init__(self, cutter: Cutter, cut: Bool[Tensor, "writer reader"], edits_qkv: bool) -> None:
         self._cutter, self._cut, self._graph = cutter, cut, cutter.graph
+        self.edits_qkv, self.edits_neurons = edits_qkv, cutter._engine.has("mlp_post")
 
     def see(self, kind: str, layer: int, seen: Tensor) -> Tensor | None:
         block, graph, acts = self._cutter._engine.blocks[layer], self._graph, precise(seen)
-        first, readers = graph.before(layer), graph.heads_of(layer)
+        first, readers, new = graph.before(layer), graph.heads_of(layer), None
         if kind == "resid_pre":
             if not layer:
                 self._replacements = self._cutter.replacements(*acts.shape[:2]).to(acts)
                 self._gaps = acts.new_zeros(*acts.shape[:2], len(graph.writers), graph.d_model)
                 self._note(0, acts[:, :, None])
-            self._stream, self._qkv = acts, None
-            if len(moved := self._cut[:, readers].any(0).nonzero()[:, 0]):
-                weights, biases = (part[moved] for part in block.by_head)
-                own = block.ln1(self._inputs(acts, first, readers.start + moved))
-                self._qkv = block.qkv(acts)
-                self._qkv[:, :, moved] = torch.einsum("bprd,rdc->bprc", own, weights) + biases
+            self._stream, self._qkv = acts, self._heads(block, layer, acts)
         elif kind in ("q", "k", "v"):
-            if self._qkv is not None:
-                return self._qkv.chunk(3, 2)["qkv".index(kind)]
+            new = self._qkv.get(kind)
         elif kind == "z":
-            done = self._qkv is None or self.edits_qkv
-            new = None if done else block.attend(*self._qkv.chunk(3, 2))  # type: ignore[union-attr]
-            self._note(first, block.each_head_writes(acts if new is None else new))
-            return new
+            if self._qkv and not self.edits_qkv:
+                new = block.state(resid_pre=self._stream, **self._qkv)["z"]
+            self._note(first, block.written(acts if new is None else new))
         elif kind == "resid_mid":
             self._stream = acts
-        elif kind == "mlp_out":
-            self._note(first + graph.n_heads, acts[:, :, None])
-        elif self._cut[:, readers.stop].any():
-            own = self._inputs(self._stream, graph.read_by_mlp(layer), [readers.stop])
-            return block.mlp_post(own[:, :, 0])
-        return None
+        else:
+            if self._cut[:, readers.stop].any() and (kind == "mlp_post" or not self.edits_neurons):
+                own = self._inputs(self._stream, graph.read_by_mlp(layer), [readers.stop])
+                new = block.state(mlp_stream=own[:, :, 0])[kind]
+            if kind == "mlp_out":
+                self._note(first + graph.n_heads, precise(acts if new is None else new)[:, :, None])
+        return new
+
+    def _heads(self, block: Block, layer: int, stream: Tensor) -> dict[str, Tensor]:
+        """A query, a key and a value for every head, if an edge into any of them is cut."""
+        readers, whole, found = self._graph.heads_of(layer), block.state(resid_pre=stream), {}
+        moved = self._cut[:, readers].any(0).view(3, -1)
+        for index, part in enumerate("qkv" if moved.any() else ""):
+            found[part] = block.for_each_head(whole[part]).clone()
+            if len(heads := moved[index].nonzero()[:, 0]):
+                own = readers.start + index * block.n_heads + heads
+                streams = self._inputs(stream, self._graph.before(layer), own)
+                matrices, biases = block.by_head(part, heads)
+                read = block.state(resid_pre=streams)["attn_in"].to(matrices)
+                found[part][:, :, heads] = torch.einsum("bprd,rdc->bprc", read, matrices) + biases
+        return found
 
     def for_the_logits(self, acts: Tensor) -> Tensor:
         return self._inputs(precise(acts), len(self._graph.writers), [-1])[:, :, 0]

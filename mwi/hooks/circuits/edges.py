@@ -14,14 +14,14 @@ from mwi import inputs
 from mwi.choices import require_one_of
 from mwi.cleanup import tool
 from mwi.hooks.access.sites import Hookable
-from mwi.hooks.circuits.edge_estimates import estimates, output_of
+from mwi.hooks.circuits.edge_estimates import estimates, output_of, tokens_at_once
 from mwi.hooks.circuits.edge_scores import EdgeScores
-from mwi.hooks.circuits.edge_sweeps import exact
+from mwi.hooks.circuits.edge_sweeps import exact, require_room
 from mwi.hooks.circuits.graph import Graph, engine_of
-from mwi.hooks.circuits.patching import paired
+from mwi.hooks.circuits.pairs import Pairs
 from mwi.hooks.circuits.sweep_grid import Span, Where, spans_of
 from mwi.hooks.core.metrics import Metric, MetricFunction, Values, count_aloud
-from mwi.hooks.engine.fused import FastForward
+from mwi.hooks.engine.transformer import Transformer
 from mwi.inputs.batches import Batch
 from mwi.inputs.prompts import Prompts
 
@@ -51,7 +51,8 @@ def patch_edges(
         model: A pre-norm transformer of a [known architecture](circuits.md#limits), with no hook on
             it.
         clean: Games or prompts on which the model does the thing of interest.
-        corrupt: A partner for each, of the same length, on which it does not.
+        corrupt: A partner for each, on which it does not. Except for `"eap-ig"`, it may differ in
+            length if `pos` names positions that both have.
         metric: A function from logits to a number for each game, as for `patch`.
         method: `"exact"` runs the model for every edge. `"eap"`, edge attribution patching,
             estimates all of them from the gradient on the clean run. `"eap-ig"` averages that
@@ -77,8 +78,15 @@ def patch_edges(
     require_one_of(method, ("exact", "eap", "eap-ig"), "method")
     if not isinstance(steps, int) or not 1 <= steps <= 1000:
         raise ValueError(f"steps is {steps!r}; it must be a whole number from 1 to 1,000")
-    text, donors = paired(model, clean, corrupt, "noise")
-    engine, measure = engine_of(model, text), Metric(model, text, metric)
+    text = (pairs := Pairs.of(model, clean, corrupt, pos=pos)).text
+    if method == "eap-ig" and pairs.places is not None:
+        raise ValueError(
+            "no embedding lies between games of unequal length; use method='eap' or 'exact'"
+        )
+    engine = engine_of(model, max(text, pairs.donors, key=lambda each: int(each._lengths.max())))
+    if method == "exact":
+        require_room(engine, pairs)
+    measure = Metric(model, text, metric, None if method == "exact" else tokens_at_once(engine))
     if measure.point or measure.reads_hooks:
         raise ValueError(
             "edges are scored by a metric of the logits, and this one reads something else"
@@ -94,12 +102,13 @@ def patch_edges(
             f"that is {size:,} scores, and the limit is {_MAX_VALUES:,}; use fewer pairs"
         )
 
-    ends = [_metric_on(engine, measure, each) for each in (text, donors)]
+    theirs = measure if pairs.places is None else Metric(model, pairs.donors, metric)
+    ends = [_metric_on(engine, measure, text), _metric_on(engine, theirs, pairs.donors)]
     if method == "exact":
-        scores, peaks = exact(engine, measure, donors, numbers, spans), None
+        scores, peaks = exact(engine, measure, pairs, numbers, spans), None
     else:
         shares = [1.0] if method == "eap" else [step / steps for step in range(steps)]
-        scores, peaks = _estimated(engine, measure, donors, shares, spans, torch.as_tensor(numbers))
+        scores, peaks = _estimated(engine, measure, pairs, shares, spans, torch.as_tensor(numbers))
         scores = scores.sum(0, keepdim=True) if len(ends[0]) == 1 else scores
     count_aloud(scores)
     return EdgeScores(
@@ -111,33 +120,34 @@ def patch_edges(
         graph,
         (axes["pos"], scores[:, 1:]) if axes else None,
         peaks,
-        partial(exact, engine, measure, donors, spans=spans[:1]),
+        partial(exact, engine, measure, pairs, spans=spans[:1]),
     )
 
 
-def _metric_on(engine: FastForward, metric: Metric, text: Prompts) -> Values:
+def _metric_on(engine: Transformer, metric: Metric, text: Prompts) -> Values:
     def output(batch: Batch) -> Tensor:
-        for state in engine.states(replace(batch, text=text).tokens):
-            last = state["resid_post"]
-        return output_of(engine, metric, batch, last)
+        return output_of(
+            engine, metric, batch, engine.last_stream(replace(batch, text=text).tokens)
+        )
 
     return metric.baseline(map(output, metric.batches))
 
 
 def _estimated(
-    engine: FastForward,
+    engine: Transformer,
     metric: Metric,
-    corrupt: Prompts,
+    pairs: Pairs,
     shares: list[float],
     spans: list[Span],
     numbers: Tensor,
 ) -> tuple[Float[Tensor, "game span edge"], list[int]]:
     """Also the position of each edge's largest effect: from the end, if games differ in length."""
-    lengths, found = corrupt._lengths, []
+    lengths, found = pairs.text._lengths, []
+    every = torch.equal(numbers, torch.arange(len(Graph.of(engine).ends)))
     from_end = bool(lengths.diff().any())
     by_place = torch.zeros(int(lengths.max()), len(numbers))
-    for batch, terms in estimates(engine, metric, corrupt, shares):
-        terms = terms[:, :, numbers].cpu().float()
+    for batch, terms in estimates(engine, metric, pairs, shares):
+        terms = (terms if every else terms[:, :, numbers]).cpu().float()
         masks = torch.stack(
             [batch.mask if (at := span.of(batch)) is None else at for span in spans], 1
         )

@@ -15,7 +15,7 @@ from mwi.hooks.access.sites import Hookable
 from mwi.hooks.circuits.circuit import Circuit, numbers_in
 from mwi.hooks.circuits.edge_ablation import Cutter
 from mwi.hooks.circuits.edge_scores import EdgeScores
-from mwi.hooks.circuits.patching import paired
+from mwi.hooks.circuits.pairs import Pairs
 from mwi.hooks.circuits.random_circuits import random_circuit
 from mwi.hooks.core.metrics import Metric, MetricFunction, Values, count_aloud
 from mwi.results import Panel, Result
@@ -264,8 +264,9 @@ class Tester:
         metric: MetricFunction,
         replacement: str,
     ) -> None:
-        text, donors = paired(model, clean, corrupt, "noise")
-        self._cutter, self._metric = Cutter(model, donors, replacement), Metric(model, text, metric)
+        pairs = Pairs.of(model, clean, corrupt)
+        self._cutter = Cutter(model, pairs.donors, replacement)
+        self._metric = Metric(model, pairs.text, metric)
         self.graph = self._cutter.graph
         self.full = self._metric.baseline(map(self._metric.output, self._metric.batches))
         self.empty = self._run([])

@@ -19,10 +19,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mwi.hooks.access import sites
-from mwi.hooks.access.designs import described, required_design
 from mwi.hooks.access.hooking import has_hooks
 from mwi.hooks.access.sites import Hookable
-from mwi.hooks.engine import fused as fast
+from mwi.hooks.engine.block import precise
+from mwi.hooks.engine.transformer import Transformer, checked
 from mwi.inputs.batches import Batch
 from mwi.inputs.prompts import Prompts
 
@@ -43,14 +43,10 @@ class Graph:
             raise ValueError(f"this model has about {rough:,} edges; the limit is {_MAX_EDGES:,}")
 
     @classmethod
-    def of(cls, engine: fast.FastForward) -> Graph:
-        return cls(
-            len(engine.blocks),
-            engine.blocks[0].n_heads,
-            engine.design.weights["embed.W_E"].shape[1],
-            engine.design.parallel,
-            engine.design.attn_only,
-        )
+    def of(cls, engine: Transformer) -> Graph:
+        own, attn_only = engine.anatomy, not any(b.parts.pre or b.parts.mlp for b in engine.blocks)
+        parallel = own.family.parallel and not attn_only
+        return cls(len(engine.blocks), own.n_heads, own.d_model, parallel, attn_only)
 
     @cached_property
     def writers(self) -> list[str]:
@@ -80,6 +76,10 @@ class Graph:
     def read_by_mlp(self, layer: int) -> int:
         """How many writers a layer's MLP reads."""
         return self.before(layer) + (0 if self.parallel_attn_mlp else self.n_heads)
+
+    def among_writers(self, n: int) -> slice | list[int]:
+        """Of the first `n` writers, those that have edges."""
+        return [i for i in range(n) if self.writers[i][0] != "m"] if self.attn_only else slice(n)
 
     def heads_of(self, layer: int) -> slice:
         """The readers that are a layer's queries, keys and values. Its MLP is the next."""
@@ -144,24 +144,23 @@ def node_of(reader: str) -> str:
     return reader.partition("<")[0]
 
 
-def engine_of(model: Hookable, text: Prompts) -> fast.FastForward:
-    """The model's own arithmetic, by which one reader can be given an input of its own."""
+def engine_of(model: Hookable, text: Prompts) -> Transformer:
+    """The model part by part, so that one reader can be given an input of its own."""
     sites.hook_names(model)
     if has_hooks(model):
         raise ValueError("edges need a model with no hook on it; start this outside any edit")
-    engine = fast.FastForward(required_design(model, "work on edges"))
-    if not fast.agrees(engine, model, Batch.of(text, [text._lengths.argmax()]).tokens):
-        raise ValueError(f"{described(model)} computes something that mwi's graph of it does not")
-    return engine
+    return checked(model, Batch.longest(text).tokens, "work on edges")
 
 
-def outputs(engine: fast.FastForward, tokens: Tensor) -> Float[Tensor, "game pos writer d"]:
+def outputs(engine: Transformer, tokens: Tensor) -> Float[Tensor, "game pos writer d"]:
     """What every writer adds to the stream. The bias of attention belongs to none of them."""
-    graph, embedded = Graph.of(engine), engine.embedded(tokens)
-    found = embedded.new_empty(*tokens.shape, len(graph.writers), graph.d_model)
-    found[:, :, 0] = embedded
-    for layer, (block, state) in enumerate(zip(engine.blocks, engine.states(tokens), strict=True)):
+    graph, found = Graph.of(engine), torch.empty(0)
+    for layer, state in enumerate(engine.states(tokens)):
+        if not layer:
+            embedded = precise(state["resid_pre"])
+            found = embedded.new_empty(*tokens.shape, len(graph.writers), graph.d_model)
+            found[:, :, 0] = embedded
         mlp = graph.before(layer) + graph.n_heads
-        found[:, :, graph.before(layer) : mlp] = block.each_head_writes(state["z"])
+        found[:, :, graph.before(layer) : mlp] = state.block.written(state["z"])
         found[:, :, mlp] = state["mlp_out"]
     return found

@@ -16,6 +16,7 @@ from mwi.hooks.access import sites
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.circuits.attribution import attribute
 from mwi.hooks.circuits.effects import Effects
+from mwi.hooks.circuits.pairs import Pairs
 from mwi.hooks.circuits.sweep_grid import Grid, Where
 from mwi.hooks.circuits.sweeps import Sources, run_for, sweep
 from mwi.hooks.core import capture
@@ -54,7 +55,8 @@ def patch(
         model: Any model that mwi's tools take.
         clean: Games or prompts on which the model does the thing of interest, in any form that
             `prompts` takes.
-        corrupt: A partner for each, of the same length, on which it does not.
+        corrupt: A partner for each, on which it does not. It may differ in length if `pos` names
+            positions that both have.
         metric: A function from logits `[game, pos, vocab]` to a number, or better to one for each
             game, which gives intervals. `logits[:, -1]` is each game's own last position.
         over: What to patch in turn: `"head"`, `"neuron"`, `"attn"`, `"mlp"`, `"resid"`, `"embed"`,
@@ -86,10 +88,10 @@ def patch(
     Guide: [patching](patching.md).
     """
     require_one_of(method, _METHODS, "method")
-    text, donors = paired(model, clean, corrupt, direction)
+    pairs = Pairs.of(model, clean, corrupt, direction, pos)
     grid = Grid.of(
         model,
-        text,
+        pairs.text,
         over,
         site=site,
         by_pos=by_pos,
@@ -98,8 +100,8 @@ def patch(
         heads=heads,
         neurons=neurons,
     )
-    run = run_for(Metric(model, text, metric), grid)
-    return _METHODS[method](run, Sources(donors, measured=True))
+    run = run_for(Metric(model, pairs.text, metric), grid)
+    return _METHODS[method](run, Sources.of(model, pairs, metric))
 
 
 @tool
@@ -166,33 +168,13 @@ def ablate(
         neurons=neurons,
     )
     if kind == "zero":
-        sources = Sources(fixed=lambda *_: torch.zeros(()))
+        sources = Sources(fixed=lambda points, _: [torch.zeros(())] * len(points))
     elif kind == "mean":
         _require_others(text, pool, grid)
         sources = _means(model, pool, grid.points)
     else:
         sources = Sources(_resampled(text, pool, seed))
     return _METHODS[method](run_for(Metric(model, text, metric), grid), sources)
-
-
-def paired(
-    model: Hookable, clean: inputs.Games, corrupt: inputs.Games, direction: str
-) -> tuple[Prompts, Prompts]:
-    """The games of the run that is edited, and those of the run that gives the activations."""
-    require_one_of(direction, ("denoise", "noise"), "direction")
-    good, bad = prompts.whole(model, clean), prompts.whole(model, corrupt)
-    shapes = f"clean has shape {[*good.tokens.shape]} and corrupt {[*bad.tokens.shape]}"
-    if len(good) != len(bad):
-        raise ValueError(f"{shapes}; patching needs as many of each")
-    if (differ := good._lengths != bad._lengths).any():
-        game = int(differ.byte().argmax())
-        raise ValueError(
-            f"pair {game} is of unequal length: {good._lengths[game]} clean tokens and "
-            f"{bad._lengths[game]} corrupt ({shapes})"
-        )
-    if good.tokens.shape != bad.tokens.shape or not torch.equal(good.mask, bad.mask):
-        raise ValueError(f"{shapes}, padded differently; pad both on one side and to one width")
-    return (bad, good) if direction == "denoise" else (good, bad)
 
 
 def _require_others(text: Prompts, pool: Prompts, grid: Grid) -> None:
@@ -225,7 +207,7 @@ def _means(model: Hookable, pool: Prompts, points: list[Point]) -> Sources:
         found = means[point][None, : batch.width]
         return found[..., : batch.width] if point.kind in sites.ATTENTION else found
 
-    return Sources(fixed=mean)
+    return Sources(fixed=lambda points, batch: [mean(point, batch) for point in points])
 
 
 def _resampled(text: Prompts, pool: Prompts, seed: int) -> Prompts:

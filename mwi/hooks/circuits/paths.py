@@ -14,7 +14,7 @@ from mwi.hooks.access import sites
 from mwi.hooks.access.hooking import hooked, require_editable
 from mwi.hooks.access.sites import Hookable, Point, point_of
 from mwi.hooks.circuits.effects import Effects
-from mwi.hooks.circuits.patching import paired
+from mwi.hooks.circuits.pairs import Pairs
 from mwi.hooks.circuits.sweep_grid import Grid, Where
 from mwi.hooks.circuits.sweeps import KEPT_BYTES, Run, Sources, sweep
 from mwi.hooks.core import capture
@@ -54,7 +54,7 @@ def path_patch(
     Args:
         model: Any model that mwi's tools take.
         clean: Games or prompts, as for `patch`.
-        corrupt: A partner for each, of the same length.
+        corrupt: A partner for each, as for `patch`.
         metric: A function from logits to a number for each game, as for `patch`.
         to: `"logits"`, for the direct effect on the output; or receivers, each a site, a layer and
             perhaps a head, such as `[("q", 5, 3), ("mlp_pre", 6)]`. For a gated MLP, `"mlp_pre"`
@@ -80,7 +80,7 @@ def path_patch(
 
     Guide: [path patching](patching.md#path-patching).
     """
-    text, donors = paired(model, clean, corrupt, direction)
+    text = (pairs := Pairs.of(model, clean, corrupt, direction, pos)).text
     grid = Grid.of(model, text, over, site=None, by_pos=by_pos, layers=layers, pos=pos, heads=heads)
     if not all(point.kind in _SENDERS or point.name in _EMBEDDINGS for point in grid.points):
         raise ValueError(f"a path starts at a head, an MLP or the embedding, not at {over!r}")
@@ -95,7 +95,7 @@ def path_patch(
     for point in receivers:
         require_editable(model, point, partial(Batch.of(text, [0]).run, model))
     run = _PathRun(Metric(model, text, metric), grid, held, receivers)
-    return sweep(run, Sources(donors, measured=True))
+    return sweep(run, Sources.of(model, pairs, metric))
 
 
 class _PathRun(Run):
@@ -138,7 +138,7 @@ def _receivers(model: Hookable, to: Any) -> Receivers:
             case (str(site), layer, *head) if len(head) <= 1:
                 point = point_of(model, site, layer, *(head or [None]))
                 receivers.setdefault(point, []).extend(head or [None])
-                if site == "mlp_pre" and (up := f"{point.name}_linear") in model.hook_dict:
+                if site == "mlp_pre" and (up := f"{point.name}_linear") in sites.hook_names(model):
                     receivers[Point.named(up)] = [None]
             case _:
                 raise ValueError(f"to is {to!r}; give 'logits', or receivers such as ('q', 5, 3)")

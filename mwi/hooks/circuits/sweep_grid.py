@@ -91,7 +91,7 @@ class Grid:
                 sites.chosen_layers(points, layers if pairs is None else [i for i, _ in pairs])
             )
         ]
-        example = Batch.of(text, [text._lengths.argmax()])
+        example = Batch.longest(text)
         acts = capture.record(model, example, [points[i] for i in chosen])
         require_editable(model, points[chosen[-1]], lambda: example.run(model))
 

@@ -14,14 +14,18 @@ import torch
 from torch import Tensor
 
 from mwi import inputs, stats
+from mwi.hooks.access import sites
 from mwi.hooks.access.hooking import hooked
-from mwi.hooks.access.sites import Point
+from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.circuits.effects import Effects
+from mwi.hooks.circuits.pairs import Pairs
 from mwi.hooks.circuits.sweep_grid import Cell, Grid
 from mwi.hooks.core import capture
 from mwi.hooks.core.edits import spliced
-from mwi.hooks.core.metrics import Metric, Values, count_aloud
-from mwi.hooks.engine import fused as fast
+from mwi.hooks.core.metrics import Metric, MetricFunction, Values, count_aloud
+from mwi.hooks.engine.block import State
+from mwi.hooks.engine.resuming import Earlier, kept_for, resume
+from mwi.hooks.engine.transformer import Transformer, shortcut
 from mwi.inputs.batches import Batch
 from mwi.inputs.prompts import Prompts
 
@@ -32,12 +36,32 @@ Edit = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Sources:
-    """Where the new activations come from: other games of the same lengths, or fixed values."""
+    """Where the new activations come from: other games that are laid out alike, or a function."""
 
     donors: Prompts | None = None
-    fixed: Callable[[Point, Batch], Tensor] | None = None
+    fixed: Callable[[Sequence[Point], Batch], list[Tensor]] | None = None
     measured: bool = False
-    """Whether the metric of the donors' own run is wanted."""
+    """Whether the metric of the donors' own run is wanted from the sweep."""
+    metric: Values | None = None
+    """That metric, if it is known already."""
+
+    @classmethod
+    def of(cls, model: Hookable, pairs: Pairs, function: MetricFunction) -> Sources:
+        if pairs.places is None:
+            return cls(pairs.donors, measured=True)
+        donors = pairs.donors._right_padded()
+
+        def read(points: Sequence[Point], batch: Batch) -> list[Tensor]:
+            if points[0].kind in sites.ATTENTION:
+                raise ValueError(
+                    f"{points[0].name} has an entry for each position, so pairs must be equally "
+                    "long"
+                )
+            found = capture.read(model, donors, points, "reading", batch.rows)
+            return [pairs.aligned(batch, x) for x in torch.cat([acts for _, acts in found], 1)]
+
+        theirs = Metric(model, pairs.donors, function)
+        return cls(fixed=read, metric=theirs.baseline(map(theirs.output, theirs.batches)))
 
 
 class Run:
@@ -75,27 +99,27 @@ class Run:
             )
 
 
-class FusedRun(Run):
+class ResumedRun(Run):
     """The same, computing only what an edit can change."""
 
-    def __init__(self, metric: Metric, grid: Grid, fused: fast.FastForward, kind: str) -> None:
+    def __init__(self, metric: Metric, grid: Grid, engine: Transformer, kind: str) -> None:
         super().__init__(metric, grid)
-        self._fused, self._kind = fused, kind
-        self._states: dict[int, dict[Point, fast.State]] = {}
-        self._earlier: dict[int, fast.Earlier | None] = {}
+        self._engine, self._kind = engine, kind
+        self._states: dict[int, dict[Point, State]] = {}
+        self._earlier: dict[int, Earlier | None] = {}
         self._outputs: dict[int, Tensor] = {}
 
     def read(
         self, batch: Batch, points: Sequence[Point], whole: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
-        output, states, _ = self._pass(batch, points, whole, (self._kind,))
+        output, states, _ = self._pass(batch, points, whole, lambda state: state.only([self._kind]))
         return output, [states[point][self._kind] for point in points]
 
     def prepare(self, batch: Batch, points: Sequence[Point], whole: bool) -> Tensor | None:
         key = batch.span.start
         self._states.pop(key, None)
         output, self._states[key], earlier = self._pass(
-            batch, points, whole, fast.NEEDED[self._kind]
+            batch, points, whole, partial(kept_for, kind=self._kind)
         )
         if output is not None:
             self._outputs[key], self._earlier[key] = output, earlier
@@ -126,7 +150,7 @@ class FusedRun(Run):
         key, at, kind = batch.span.start, self._at(batch), self._kind
         state = self._states[key][point]
         news = [edit(state[kind]) for edit in edits]
-        found = self._fused.resume(state, point.layer or 0, kind, news, at, self._earlier[key])
+        found = resume(self._engine, state, kind, news, at, self._earlier[key])
         if at is None:
             found = [
                 None if logits is None else self.metric.kept(batch, logits) for logits in found
@@ -138,37 +162,32 @@ class FusedRun(Run):
         return None if places is None else places[batch.rows, None].to(inputs.device(self.model))
 
     def _pass(
-        self, batch: Batch, points: Sequence[Point], whole: bool, kinds: Sequence[str]
-    ) -> tuple[Tensor | None, dict[Point, fast.State], fast.Earlier | None]:
+        self, batch: Batch, points: Sequence[Point], whole: bool, keep: Callable[[State], State]
+    ) -> tuple[Tensor | None, dict[Point, State], Earlier | None]:
         wanted, states, shared = {point.layer: point for point in points}, {}, []
-        for layer, state in enumerate(
-            self._fused.states(batch.tokens, pattern=self._kind == "pattern")
-        ):
+        for layer, state in enumerate(self._engine.states(batch.tokens)):
             if layer in wanted:
-                states[wanted[layer]] = {kind: state[kind] for kind in kinds if kind in state}
+                states[wanted[layer]] = keep(state)
             if not whole and len(states) == len(wanted):
                 return None, states, None
             shared.append((state["k"], state["v"]))
         at = self._at(batch)
-        logits = self._fused.logits(state["resid_post"], at)
+        logits = self._engine.logits(state["resid_post"], at)
         size = 2 * len(shared) * state["k"][0, 0].nbytes * batch.text.mask.numel()
-        earlier = fast.Earlier(shared, state["resid_pre"], state["resid_post"])
+        earlier = Earlier(shared, state["resid_pre"], state["resid_post"])
         output = self.metric.kept(batch, logits) if at is None else logits
         return output, states, earlier if size <= KEPT_BYTES // 2 else None
 
 
 def run_for(metric: Metric, grid: Grid) -> Run:
-    kind, text = grid.points[0].kind, metric.text
-    if kind and kind in fast.KINDS and not (metric.point or metric.reads_hooks):
-        fused = fast.shortcut(metric.model, Batch.of(text, [text._lengths.argmax()]).tokens)
-        if fused:
-            return FusedRun(metric, grid, fused, kind)
-    return Run(metric, grid)
+    kind = None if metric.point or metric.reads_hooks else grid.points[0].kind
+    engine = shortcut(metric.model, Batch.longest(metric.text).tokens, kind)
+    return ResumedRun(metric, grid, engine, kind) if engine and kind else Run(metric, grid)
 
 
 def sweep(run: Run, sources: Sources) -> Effects:
     metric, grid, values = run.metric, run.grid, {}
-    before, source = torch.empty(0), None
+    before, source = torch.empty(0), sources.metric
     with inputs.progress("patching", len(grid.cells), "cell") as bar:
         for index, points in enumerate(_groups(grid, metric.text)):
             new: dict[int, dict[Point, Tensor]] = {}
@@ -212,7 +231,7 @@ def source_of(
     run: Run, sources: Sources, batch: Batch, points: Sequence[Point], whole: bool
 ) -> tuple[Tensor | None, list[Tensor]]:
     if sources.fixed:
-        return None, [sources.fixed(point, batch) for point in points]
+        return None, sources.fixed(points, batch)
     assert sources.donors is not None
     return run.read(replace(batch, text=sources.donors), points, whole)
 

@@ -15,16 +15,13 @@ from mwi import inputs
 from mwi.cleanup import tool
 from mwi.hooks.access import sites
 from mwi.hooks.access.hooking import hooked
+from mwi.hooks.access.parts import StopError
 from mwi.hooks.access.sites import Hookable, Point
-from mwi.hooks.engine import fused as fast
+from mwi.hooks.engine.transformer import shortcut
 from mwi.inputs.batches import Batch, batches, with_progress
 from mwi.inputs.prompts import Prompts
 
 _WORTH_A_SHORTCUT = 8  # games; it is checked on one
-
-
-class _EnoughError(Exception):
-    """Ends a forward pass once every point has been read."""
 
 
 @tool
@@ -59,10 +56,10 @@ def recording(
             raise ValueError(f"{point.name} fires more than once a pass, with different values")
         seen[point] = acts.clone()  # a later hook may edit in place
         if not whole and len(seen) == len(hooks):
-            raise _EnoughError
+            raise StopError
 
     hooks = {point: partial(keep, point) for point in points}
-    with hooked(model, hooks), suppress(_EnoughError):
+    with hooked(model, hooks), suppress(StopError):
         yield seen
 
 
@@ -76,10 +73,10 @@ def read(
 ) -> Iterator[tuple[slice, Float[Tensor, "layer game pos *d"]]]:
     """The activations at one site, a batch of `rows` at a time, in the user's own layout."""
     served, kind, fused = batches(model, text, rows, batch_size), points[0].kind, None
-    if kind in fast.KINDS and served[-1].span.stop >= _WORTH_A_SHORTCUT:
-        fused = fast.shortcut(model, Batch.of(text, [text._lengths.argmax()]).tokens)
+    if served[-1].span.stop >= _WORTH_A_SHORTCUT:
+        fused = shortcut(model, Batch.longest(text).tokens, kind)
     for batch in with_progress(served, task):
-        if fused and kind:
+        if fused and fused.is_fused and kind:
             layers = fused.read(batch.tokens, kind, [point.layer or 0 for point in points])
         else:
             layers = record(model, batch, points, whole=not batch.span.start)

@@ -12,11 +12,11 @@ from mwi import inputs
 from mwi.cleanup import tool
 from mwi.hooks.access import sites
 from mwi.hooks.access.hooking import honours_edits, hooked
+from mwi.hooks.access.parts import close
 from mwi.hooks.access.sites import Hookable, Point
-from mwi.hooks.access.wrapping import Wrapped
 from mwi.hooks.core import capture
 from mwi.hooks.core.edits import spliced
-from mwi.inputs import prompts, uncompiled
+from mwi.inputs import prompts
 
 _SUMS = {"resid_mid": ("resid_pre", "attn_out"), "resid_post": ("resid_mid", "mlp_out")}
 _GAMES = 4
@@ -50,7 +50,7 @@ def check_sites(model: Hookable, games: inputs.Games) -> pd.DataFrame:
     if torch.equal(tokens, tokens.roll(1, 0)):
         raise ValueError("the check needs two or more different games")
     points = [Point.named(name) for name in sites.hook_names(model)]
-    if not isinstance(uncompiled(model), Wrapped) and any(point.kind for point in points):
+    if not sites.is_wrapped(model) and any(point.kind for point in points):
         points = [point for point in points if point.kind]  # the rest are internals and aliases
     order = [*sites.KINDS, None]
     points.sort(key=lambda point: (point.layer or 0, order.index(point.kind), point.name))
@@ -85,14 +85,9 @@ def _problem(
         return "edits are ignored"
     if point.kind in sites.STREAM:
         with hooked(model, {point: partial(spliced, acts)}):
-            if not _close(model(tokens.roll(1, 0)), logits):
+            if not close(model(tokens.roll(1, 0)), logits):
                 return "part of the model's state bypasses it"
     match parts:
-        case [Tensor() as stream, Tensor() as written] if not _close(stream + written, acts):
+        case [Tensor() as stream, Tensor() as written] if not close(stream + written, acts):
             return f"it is not {' + '.join(_SUMS[point.kind or ''])}"
     return ""
-
-
-def _close(a: Tensor, b: Tensor) -> bool:
-    tolerance = max(1e-4, 8 * torch.finfo(a.dtype).eps)
-    return a.shape == b.shape and bool((a - b).abs().max() <= tolerance * b.abs().max())

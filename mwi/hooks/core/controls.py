@@ -12,9 +12,8 @@ from torch import Tensor
 
 from mwi import inputs
 from mwi.cleanup import tool, undoing
-from mwi.hooks.access import sites
+from mwi.hooks.access import kinds, sites
 from mwi.hooks.access.sites import Hookable
-from mwi.models import builders
 from mwi.models.checkpoint import Checkpoint
 from mwi.models.untrained import untrained_card, with_the_same_priors
 
@@ -46,7 +45,7 @@ def untrained(model: Hookable, *, seed: int = 0) -> Any:
     Guide: [controls](probes.md#controls).
     """
     sites.hook_names(model)  # refuses a model that has none
-    model = builders.uncompiled(model)
+    model = inputs.uncompiled(model)
     if (twin := _twin(model, seed)) is not None:
         return twin
     # A Bridge keeps activations of its last pass, which cannot be copied with their gradients.
@@ -72,20 +71,15 @@ def as_untrained(model: Hookable, seed: int) -> Iterator[Hookable]:
 
 def _twin(model: Any, seed: int) -> Any:
     """For a model that mwi loaded, it is made from the weights and the card, whatever the class."""
-    if (cfg := builders.config_of(model)) is None:
+    if (cfg := kinds.config_of(model)) is None:
         return None
     if (stored := with_the_same_priors(model.card, seed)) is None:
-        if (trained := builders.weights_of(model, cfg)) is None:
+        if (trained := kinds.weights_of(model, cfg)) is None:
             return None
         shuffled = _shuffler(seed)
         weights = {name: shuffled(weight.cpu().float()) for name, weight in trained.items()}
         stored = Checkpoint(untrained_card(model.card), cfg, weights)
-    build = (
-        builders.hooked_transformer
-        if builders.is_a(model, "HookedTransformer")
-        else builders.bridge
-    )
-    return build(stored, str(inputs.device(model)))
+    return kinds.rebuilt(model, stored)
 
 
 def _shuffler(seed: int) -> Callable[[Tensor], Tensor]:

@@ -2,58 +2,37 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool
-from torch import Tensor, nn
+from torch import Tensor
 
-from mwi.hooks.access.hooking import attached
+from mwi.hooks.access.calls import Calls
 from mwi.hooks.access.sites import Point
-from mwi.hooks.access.wrapping import Wrapped
 from mwi.inputs import batches, positions, prompts, uncompiled
 from mwi.inputs.positions import Parsed, Positions
-from mwi.models.builders import is_a
-
-_BEFORE_THE_BLOCKS = ("hook_embed", "hook_pos_embed", "hook_tokens")
 
 
 class Chooser:
-    """It reads the padding and the key-value cache from the arguments of each call of the model."""
-
     def __init__(self, model: Any, pos: Positions) -> None:
-        self._model, self._pos = uncompiled(model), pos
-        self._call: dict[str, Any] = {}
-        self._block: dict[str, Any] = {}
+        self._model, self._pos, self.calls = uncompiled(model), pos, Calls(model)
         self._parsed: dict[tuple[int, int], Parsed] = {}
         self._in_text: tuple[prompts.Prompts, Tensor] | None = None
         self._reached: bool | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        model = self._model
-        inner = (
-            model.module if isinstance(model, Wrapped) else getattr(model, "original_model", None)
-        )
-        # A HookedTransformer generates and caches without calling itself, so its blocks are asked.
-        blocks = model.blocks if is_a(model, "HookedTransformer") else ()
-        with ExitStack() as stack:
-            for module in [model] if inner is None else [model, inner]:
-                stack.enter_context(attached([module], partial(self._watch, module)))
-            for block in blocks:
-                watch = partial(block.register_forward_pre_hook, self._on_block, with_kwargs=True)
-                stack.enter_context(attached([block], watch))
+        with self.calls.watching():
             yield
         if self._reached is False:
             raise ValueError(f"pos is {self._pos}, which the generated sequence never reached")
 
     def require_shape(self, point: Point, acts: Tensor) -> None:
-        facts, batch = self._facts(point), batches.running()
+        facts, batch = self.calls.facts(point), batches.running()
         shape = batch.mask.shape if batch and not facts.get("growing") else facts.get("shape")
         pooled = shape and acts.shape[:2] == (shape[0], 1)
         if shape and acts.shape[:2] != shape and not pooled:
@@ -63,27 +42,27 @@ class Chooser:
             )
 
     def __call__(self, point: Point, n_games: int, n_pos: int) -> Bool[Tensor, "game pos"]:
-        facts, batch = self._facts(point), batches.running()
+        facts, batch = self.calls.facts(point), batches.running()
         growing, n_new = facts.get("growing", False), facts.get("shape", (n_games, n_pos))[1]
         if batch and not growing and n_pos == batch.width:
             return batch.packed(self._of_text(batch.text)[batch.rows])
         if n_pos != n_new and not growing:  # a site that pools the positions is a sequence of one
             facts, n_new = {}, 1
-        total = facts.get("past", 0) + n_new
-        parsed = self._parse(*(batch.text.mask.shape if batch else (n_games, total)))
+        total, copies = facts.get("past", 0) + n_new, self.calls.copies(n_games)
+        parsed = self._parse(*(batch.text.mask.shape if batch else (n_games // copies, total)))
         if positions.is_mask(parsed):  # which says itself where the tokens are
             facts = {key: fact for key, fact in facts.items() if key != "given"}
-        real = self._real(facts, n_games, total)
+        real = self._real(facts, n_games, total)[::copies]
         if batch and isinstance(parsed, Tensor):
             parsed = _of_batch(parsed, batch, real)
         found = positions.chosen(parsed, real, growing=growing)[:, -n_pos:]
         if not positions.is_mask(parsed):
             self._reached = self._reached or bool(found.any())
-        return found
+        return found.repeat_interleave(copies, 0)
 
     def real(self, point: Point, n_games: int, n_pos: int) -> Bool[Tensor, "game total"]:
         """Which tokens of the pass at hand are no padding, with any in the cache before them."""
-        facts, batch = self._facts(point), batches.running()
+        facts, batch = self.calls.facts(point), batches.running()
         if batch and not facts.get("growing") and (n_games, n_pos) == batch.mask.shape:
             return batch.mask
         if facts.get("shape", (n_games, n_pos)) != (n_games, n_pos):
@@ -102,9 +81,6 @@ class Chooser:
             self._parsed[key] = positions.parse(self._pos, *key)
         return self._parsed[key]
 
-    def _facts(self, point: Point) -> dict[str, Any]:
-        return self._call if point.name in _BEFORE_THE_BLOCKS else self._call | self._block
-
     def _real(self, facts: dict[str, Any], n_games: int, total: int) -> Bool[Tensor, "game total"]:
         if "mask" in facts:
             real = facts["mask"].cpu() != 0
@@ -121,40 +97,6 @@ class Chooser:
                 "those in the cache, so its positions cannot be told"
             )
         return real
-
-    def _watch(self, module: nn.Module) -> None:
-        module.register_forward_pre_hook(self._on_call, with_kwargs=True)
-        module.register_forward_hook(lambda *_: self._call.clear(), always_call=True)
-
-    def _on_call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if module is self._model:
-            self._call.clear()
-        if len(args) > 1:
-            kwargs = (
-                dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
-            )
-        given = args[0] if args else kwargs.get("input_ids", kwargs.get("input"))
-        if module is self._model or hasattr(module, "config"):  # others may put positions first
-            if isinstance(given, Tensor) and given.ndim == 2 and not given.is_floating_point():
-                self._call |= {"given": given, "shape": given.shape}
-            elif isinstance(given, list) and hasattr(module, "to_tokens"):
-                self._call["strings"] = given
-        self._call |= _mask_of(kwargs)
-        for cache in kwargs.values():
-            if hasattr(cache, "get_seq_length"):
-                self._call |= {"past": int(cache.get_seq_length()), "growing": True}
-        if isinstance(self._model, Wrapped) and kwargs.get("use_cache") is not None:
-            self._call["growing"] = True  # `generate` says so, also when it uses no cache
-
-    def _on_block(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._block = {"shape": args[0].shape[:2], **_mask_of(kwargs)}
-        if (entry := kwargs.get("past_kv_cache_entry")) is not None:
-            self._block |= {"past": entry.past_keys.shape[1], "growing": True}
-
-
-def _mask_of(kwargs: dict[str, Any]) -> dict[str, Tensor]:
-    mask = kwargs.get("attention_mask")
-    return {"mask": mask} if isinstance(mask, Tensor) and mask.ndim == 2 else {}
 
 
 def _of_batch(parsed: Tensor, batch: batches.Batch, real: Bool[Tensor, "batch total"]) -> Tensor:

@@ -16,6 +16,7 @@ from mwi.hooks.access import sites
 from mwi.hooks.access.hooking import hooked, require_editable
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.core.edit_positions import Chooser
+from mwi.hooks.engine.block import precise
 from mwi.inputs import batches
 from mwi.inputs.positions import Positions, require_one_each
 
@@ -113,7 +114,13 @@ def changed(
             part = acts[:, :, sites.index(head, acts.shape[2], "head")]
         else:
             raise ValueError(f"{point.name} has no heads; leave out head=, or use site='z'")
-        new = changes[point](part if as_it_is else precise(part)).to(acts)
+        if as_it_is:
+            new = changes[point](part).to(acts)
+        else:  # a prompt's beams are laid end to end, so that what is given for it reaches them all
+            by_prompt = part.reshape(
+                len(part) // chooser.calls.copies(len(part)), -1, part.shape[2]
+            )
+            new = changes[point](precise(by_prompt)).to(acts).reshape(part.shape)
         if pos is not None:
             chosen = chooser(point, *acts.shape[:2]).to(acts.device)
             new = torch.where(chosen[..., None], new.flatten(2), part.flatten(2))
@@ -162,11 +169,6 @@ def as_tensor(values: Any) -> Tensor:
     if isinstance(values, list | tuple) and values and all(isinstance(x, Tensor) for x in values):
         return torch.stack([*values])
     return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
-
-
-def precise(values: Tensor) -> Tensor:
-    """In float32 at least: sums and differences in half precision lose most of their digits."""
-    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def finite(values: Any, what: str) -> Tensor:

@@ -17,7 +17,7 @@ from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core import capture
 from mwi.hooks.core.edits import as_tensor, precise
 from mwi.hooks.core.one_position import OnePosition
-from mwi.inputs.batches import Batch, batches
+from mwi.inputs.batches import Batch, batches, games_per_batch
 from mwi.inputs.prompts import Prompts
 
 MetricFunction: TypeAlias = Callable[[Tensor], Any]
@@ -44,7 +44,13 @@ class Metric:
     game's last. One that reads padding in any other way is refused.
     """
 
-    def __init__(self, model: Hookable, text: Prompts, function: MetricFunction) -> None:
+    def __init__(
+        self,
+        model: Hookable,
+        text: Prompts,
+        function: MetricFunction,
+        most_tokens: int | None = None,
+    ) -> None:
         if not callable(function):
             raise TypeError(
                 f"a metric is a function of the logits, not a {type(function).__name__}"
@@ -52,11 +58,14 @@ class Metric:
         self.model, self.text, self._function, self.point = model, text, function, None
         if isinstance(function, OfActivations):
             self.point = sites.locate(model, function.site, function.layer)
-        self.batches = batches(model, text)
+        size = games_per_batch(model, width := text.mask.shape[1])
+        self.batches = batches(
+            model, text, None, min(size, max((most_tokens or size * width) // width, 1))
+        )
         self.places: Int[Tensor, " game"] | None = None
         """The one place that is read in each game, if no more are."""
 
-        longest = Batch.of(text, [text._lengths.argmax()])
+        longest = Batch.longest(text)
         example = self.raw(longest)
         self._by_position = example.ndim > 2 and example.shape[:2] == (1, longest.width)
         self.reads_hooks = example.shape[:1] != (1,) or self._looks_elsewhere(example, longest)

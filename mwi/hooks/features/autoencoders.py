@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from jaxtyping import Float
+from safetensors import SafetensorError
 from torch import Tensor
 
 from mwi import inputs
@@ -20,6 +21,7 @@ from mwi.hooks.access import sites
 from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core import capture
 from mwi.hooks.core.activations import activations
+from mwi.hooks.features.splicing import ordinary
 from mwi.inputs import prompts
 from mwi.models.catalogue import locate
 
@@ -86,7 +88,8 @@ def train_sae(
     if units * (sites.width(model, point) or 1) > _MAX_WEIGHTS:
         raise ValueError(f"{units:,} units would be over the limit of {_MAX_WEIGHTS:,} weights")
     acts = activations(model, text, site=site, layers=[point.layer or 0])[0].flatten(2)
-    acts = (acts[text.mask] if text._is_padded else acts.flatten(0, 1)).float()
+    counted = ordinary(acts, text.mask)
+    acts = (acts.flatten(0, 1) if counted.all() else acts[counted]).float()
     capture.require_finite(acts, point.name)
 
     steps, scaled = samples // _BATCH, "expected_average_only_in"
@@ -138,7 +141,12 @@ def load_sae(model: str | os.PathLike[str]) -> Any:
     if not (folder := locate(model) / "sae").is_dir():
         raise FileNotFoundError(f"{model} has no stored SAE; mwi.train_sae trains one")
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        return _sae_lens().SAE.load_from_disk(folder).eval().requires_grad_(False)
+        try:
+            return _sae_lens().SAE.load_from_disk(folder).eval().requires_grad_(False)
+        except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+            raise ValueError(
+                f"{folder} is damaged: SAELens cannot read its cfg.json or its weights ({error})"
+            ) from error
 
 
 def _sae_lens() -> ModuleType:

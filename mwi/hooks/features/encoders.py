@@ -1,36 +1,55 @@
-"""Whatever a user calls a dictionary, as a function from activations to units and one back."""
+"""A dictionary and its floors, as functions from the activations of single tokens to units."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mwi.hooks.core import edits
+from mwi.hooks.access.sites import Point
+from mwi.hooks.access.taps import Hook
+from mwi.hooks.core.dictionaries import Dictionary
 
 Encoder = Callable[[Float[Tensor, "n d"]], Float[Tensor, "n unit"]]
 
 
-def encoder_of(dictionary: Any) -> Encoder:
-    if isinstance(dictionary, str):
-        if dictionary != "neurons":
-            raise ValueError(f"unknown dictionary {dictionary!r}; the only name is 'neurons'")
-        return torch.clone
-    method = getattr(dictionary, "encode", None) or getattr(dictionary, "transform", dictionary)
-    if not callable(method):
-        method = partial(_project, edits.finite(dictionary, "the dictionary").cpu().float())
-    return partial(_applied, dictionary, method)
+class ByToken:
+    """What is read at `point` is all that a dictionary needs to encode each token alone.
 
+    That is the activations, and for one that reads a token's context, its units after them.
+    """
 
-def decoder_of(dictionary: Any) -> Encoder | None:
-    name = "decode" if hasattr(dictionary, "encode") else "inverse_transform"
-    method = getattr(dictionary, name, None)
-    return method and partial(_applied, dictionary, method)
+    def __init__(self, dictionary: Dictionary) -> None:
+        self._dictionary, self._shape = dictionary, torch.Size()
+        self.width = 0
+        """Of the activations, once some have been read."""
+        plain = dictionary.head is None and not dictionary.reads_context
+        plain &= dictionary.reads.kind not in ("q", "k", "v", "z")
+        self._plain = plain
+        self.point = dictionary.reads if plain else dictionary.point._replace(via=self)
+
+    def hooks(self, hook: Hook) -> list[tuple[Point, Hook]]:
+        def read(acts: Tensor) -> None:
+            own, self._shape = self._dictionary, acts.shape[2:]
+            self.width = (x := own.seen(acts)).shape[2]
+            hook(torch.cat([x, own.units(acts)], 2) if own.reads_context else x)
+
+        return [(self._dictionary.reads, read)]
+
+    def acts(self, rows: Float[Tensor, "n d"]) -> Float[Tensor, "n d"]:
+        return rows[:, : self.width or None]
+
+    def __call__(self, rows: Float[Tensor, "n d"]) -> Float[Tensor, "n unit"]:
+        own = self._dictionary
+        if own.reads_context:
+            return rows[:, self.width :]
+        if not self._plain:
+            one = own.head is not None
+            rows = rows[:, None].expand(-1, *self._shape) if one else rows.unflatten(1, self._shape)
+        return own.units(rows[None])[0].float()
 
 
 def constant(acts: Float[Tensor, "n d"]) -> Float[Tensor, "n 1"]:
@@ -41,25 +60,4 @@ def constant(acts: Float[Tensor, "n d"]) -> Float[Tensor, "n 1"]:
 def random_directions(n_units: int, width: int, seed: int) -> Encoder:
     # Not torch's generator: with a model's own seed it would draw that model's embedding.
     noise = np.random.default_rng(seed).standard_normal((n_units, width), np.float32)
-    return partial(_project, torch.from_numpy(noise))
-
-
-def _applied(dictionary: Any, method: Callable[[Any], Any], rows: Tensor) -> Tensor:
-    like = next(dictionary.parameters(), rows) if isinstance(dictionary, torch.nn.Module) else rows
-    given = rows.numpy() if hasattr(dictionary, "fit") else rows.to(like)
-    found = method(given)
-    found = found.to_dense() if isinstance(found, Tensor) else found
-    found = edits.finite(found, "the dictionary's output").cpu().float()
-    if found.ndim != 2 or len(found) != len(rows):
-        raise ValueError(
-            f"the dictionary made {[*rows.shape]} into {[*found.shape]}, not [n, unit]"
-        )
-    return found
-
-
-def _project(matrix: Float[Tensor, "unit d"], acts: Float[Tensor, "n d"]) -> Tensor:
-    if matrix.shape[1:] != acts.shape[1:]:
-        raise ValueError(
-            f"the dictionary has shape {[*matrix.shape]}; give [unit, {acts.shape[1]}]"
-        )
-    return acts @ matrix.T
+    return lambda acts: acts[:, :width] @ torch.from_numpy(noise).T

@@ -16,10 +16,9 @@ from torch import Tensor
 from mwi import inputs, results, stats
 from mwi.cleanup import tool
 from mwi.hooks.access import sites
-from mwi.hooks.access.designs import required_design
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.core import capture
-from mwi.hooks.features.encoders import encoder_of
+from mwi.hooks.core.units import to_logits, unit_weights, units_at
 from mwi.hooks.probes.labels import Label, Labelled
 from mwi.hooks.probes.probe import Probe
 from mwi.inputs import prompts, tokenizing
@@ -60,7 +59,7 @@ def neuron(
     model: Hookable,
     games: inputs.Games,
     *,
-    layer: int,
+    layer: int | None = None,
     index: int,
     probe: Probe | None = None,
     label: Label | None = None,
@@ -77,14 +76,14 @@ def neuron(
         model: Any model that mwi's tools take. The tables of weights need a
             [known architecture](circuits.md#limits), and are otherwise left out.
         games: Games or prompts, in any form that `prompts` takes.
-        layer: The unit's layer, counted from 0.
+        layer: The unit's layer, counted from 0, unless a dictionary names its own site.
         index: Its number in that layer's MLP, or in `dictionary`.
         probe: A linear probe of the stream. The table `weights` compares the unit's input and
             output with this layer's directions, and `span` says how much of each lies among them.
         label: A label of classes: its name, a `Target` or a function. The tables `by label`,
             `detector`, `spectrum` and `top labels` split the activations by it.
         dictionary: A sparse autoencoder, or anything else that `score_dictionary` takes. Its
-            weights are read from `W_enc` and `W_dec`, if it has them.
+            weights are read from its encoder and from `W_dec`, if it has them.
         site: What the unit belongs to: by default `"mlp_post"`, or with a dictionary
             `"resid_post"`.
         top: How many of the largest activations to list.
@@ -100,64 +99,34 @@ def neuron(
 
     Guide: [neurons](components.md#neurons).
     """
-    point = sites.locate(model, site or ("mlp_post" if dictionary is None else "resid_post"), layer)
+    point = units_at(model, layer, site, dictionary)
     if not isinstance(top, int) or top < 1:
         raise ValueError(f"top is {top!r}; it must be a whole number, 1 or more")
     data = None if label is None else Labelled.of(model, games, label)
     text = data.text if data and data.text is not None else prompts.fitted(model, games)
-    values = torch.cat([*_activations(model, text, point, index, dictionary)])
+    values = torch.cat([*_activations(model, text, point, index)])
     values[~text.mask] = torch.nan
-    w_in, w_out, to_logits = _weights(model, point, index, dictionary)
+    w_in, w_out = unit_weights(model, point, index)
     panels = [_top(model, text, values, top)]
-    if to_logits is not None:
-        panels.append(_unembedding(model, to_logits))
+    if w_out is not None and (raised := to_logits(model, w_out)) is not None:
+        panels.append(_unembedding(model, raised))
     if probe is not None:
         if w_in is None or w_out is None:
             raise ValueError("this unit's weights in the stream are not known, so no probe applies")
         probe._check(model)
-        panels += _against_probe(probe, layer, {"input": w_in, "output": w_out})
+        panels += _against_probe(probe, point.layer or 0, {"input": w_in, "output": w_out})
     if data is not None:
         panels += _by_label(data, values)
-    title = f"{'Unit' if dictionary is None else 'Latent'} {index} at {point.name}"
+    title = (
+        f"Unit {index} at {point.name}" if dictionary is None else f"Latent {index} of {point.name}"
+    )
     return Neuron(title, values, w_in, w_out, panels)
 
 
-def _activations(
-    model: Hookable, text: Prompts, point: Point, index: int, dictionary: Any
-) -> Iterator[Tensor]:
-    encode = None if dictionary is None else encoder_of(dictionary)
+def _activations(model: Hookable, text: Prompts, point: Point, index: int) -> Iterator[Tensor]:
     for rows, (acts,) in capture.stream(model, text, [point], "reading"):
-        capture.require_finite(acts, point.name, rows.start)
-        units = acts.flatten(2).flatten(0, 1)
-        units = encode(units.cpu()) if encode else units
-        yield (
-            units[:, sites.index(index, units.shape[1], "unit")].view(acts.shape[:2]).cpu().clone()
-        )
-
-
-def _weights(
-    model: Hookable, point: Point, index: int, dictionary: Any
-) -> tuple[Tensor | None, ...]:
-    """What the unit reads, what it writes, and what that adds to each logit."""
-    try:
-        design = required_design(model, "a neuron's weights")
-    except ValueError:
-        design = None
-    w_in = w_out = None
-    if hasattr(dictionary, "W_dec") and point.kind in (*sites.STREAM, "attn_out", "mlp_out"):
-        w_in, w_out = dictionary.W_enc[:, index], dictionary.W_dec[index]
-    elif dictionary is None and design and point.kind in ("mlp_pre", "mlp_post"):
-        own, prefix = design.weights, f"blocks.{point.layer}."
-        reading = own.get(f"{prefix}mlp.W_gate", own[f"{prefix}mlp.W_in"])
-        w_in, w_out = (
-            reading[:, index] * own.get(f"{prefix}ln2.w", 1),
-            own[f"{prefix}mlp.W_out"][index],
-        )
-        w_in = w_in if design.rms else w_in - w_in.mean()
-    to_logits = design.to_logits(w_out) if design and w_out is not None else None
-    return tuple(
-        None if x is None else x.detach().cpu().float().clone() for x in (w_in, w_out, to_logits)
-    )
+        capture.require_finite(units := acts.flatten(2), point.name, rows.start)
+        yield units[..., sites.index(index, units.shape[2], "unit")].cpu().clone()
 
 
 def _top(model: Hookable, text: Prompts, values: Tensor, n: int) -> Panel:
@@ -176,8 +145,8 @@ def _top(model: Hookable, text: Prompts, values: Tensor, n: int) -> Panel:
     return Panel("top", "The tokens at which it fires most.", pd.DataFrame(rows))
 
 
-def _unembedding(model: Hookable, to_logits: Tensor) -> Panel:
-    tokens, centred = torch.arange(len(to_logits)), to_logits - to_logits.mean()
+def _unembedding(model: Hookable, raised: Tensor) -> Panel:
+    tokens, centred = torch.arange(len(raised)), raised - raised.mean()
     about = "What it adds directly to each logit, less the mean, before the last norm's scale."
     if len(tokens) > _MOST_TOKENS:
         order = centred.argsort(descending=True)
@@ -256,32 +225,31 @@ def _by_label(data: Labelled, values: Tensor) -> list[Panel]:
             title="share",
         ),
     ]
-    return panels + (
-        _detector(x, known, holds.reshape(*known.shape, -1), means) if len(x) > 1 else []
-    )
+    even = data.groups % 2 == 0
+    return panels + _detector(x, known, holds.reshape(*known.shape, -1), even, means)
 
 
 def _detector(
-    x: np.ndarray, known: np.ndarray, holds: np.ndarray, variables: pd.DataFrame
+    x: np.ndarray, known: np.ndarray, holds: np.ndarray, even: np.ndarray, variables: pd.DataFrame
 ) -> list[Panel]:
-    """The variable and the threshold are chosen on the even games, and scored on the odd ones."""
-    if not known[::2].any():
+    """The variable and the threshold are chosen on the `even` games, and scored on the others."""
+    if even.all() or not known[even].any():
         return []
-    levels = np.quantile(x[::2][known[::2]], 1 - np.geomspace(0.9, 0.002, _THRESHOLDS))
+    levels = np.quantile(x[even][known[even]], 1 - np.geomspace(0.9, 0.002, _THRESHOLDS))
     fires = (x[..., None] > levels) & known[..., None]
     hits = fires.transpose(0, 2, 1).astype(np.float32) @ holds.astype(np.float32)
     counts = np.broadcast_arrays(
         hits, fires.sum(1)[..., None], holds.sum(1)[:, None], known.sum(1)[:, None, None]
     )
     with np.errstate(all="ignore"):
-        fitted = stats.f1_and_balanced_accuracy(*(each[::2].sum(0) for each in counts))
+        fitted = stats.f1_and_balanced_accuracy(*(each[even].sum(0) for each in counts))
     # F1 alone would pick a class that nearly always holds, so it must beat always saying yes.
-    always = 2 * counts[2][::2].sum(0) / (counts[2][::2].sum(0) + counts[3][::2].sum(0))
+    always = 2 * counts[2][even].sum(0) / (counts[2][even].sum(0) + counts[3][even].sum(0))
     level, best = np.unravel_index(np.nan_to_num(fitted[0] - always, nan=-1).argmax(), always.shape)
     name = "{feature} is {class}".format_map(variables.iloc[best].to_dict())
     scores = stats.bootstrap(
         lambda *sums: stats.f1_and_balanced_accuracy(*sums).T,
-        *(each[1::2, level, best] for each in counts),
+        *(each[~even, level, best] for each in counts),
     )
     table = stats.tidy(scores, {"metric": ["f1", "balanced_accuracy"]})
     edges, spectrum = np.histogram_bin_edges(x[known], _BINS), []

@@ -10,53 +10,73 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mwi import inputs, stats
 from mwi.hooks.access.hooking import honours_edits, hooked
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.core import capture, edits
-from mwi.hooks.features.encoders import Encoder
+from mwi.hooks.core.dictionaries import Dictionary
+from mwi.inputs import splits
 from mwi.inputs.batches import Batch, batches, known_to_be_causal, with_progress
 from mwi.inputs.prompts import Prompts
 
+_HUGE_FIRST, _HUGE = 3, 10  # times the length of a usual activation
 
-def measures(
-    model: Hookable, text: Prompts, point: Point, encode: Encoder, decode: Encoder | None
-) -> pd.DataFrame:
+
+def measures(model: Hookable, text: Prompts, dictionary: Dictionary) -> pd.DataFrame:
     """L0 alone without a decoder; and no loss unless the model predicts the next token."""
-    served, tally, centre = batches(model, text), stats.Tally(), None
-    predicts = decode is not None and _predicts_tokens(model, served[0], point)
+    served, tally, centre, groups = batches(model, text), stats.Tally(), None, splits.copies(text)
+    decodes, point = dictionary.decodes and not isinstance(dictionary.given, str), dictionary.writes
+    predicts = decodes and _predicts_tokens(model, served[0], point)
     for batch in with_progress(served, "splicing"):
-        (seen,) = capture.record(model, batch, [point], whole=False)
-        acts = seen.flatten(2).cpu().float()[batch.mask]
-        units, by_game = encode(acts), partial(_by_game, batch)
-        sums = {"n": batch.lengths, "active": by_game((units != 0).sum(1))}
-        if decode is not None:
-            if (rebuilt := decode(units)).shape != acts.shape:
-                raise ValueError(f"the dictionary rebuilt {[*acts.shape]} as {[*rebuilt.shape]}")
-            centre = acts.mean(0) if centre is None else centre  # so that no digits cancel
-            sums["error"] = by_game((acts - rebuilt).square().sum(1))
-            sums["spread"] = by_game((acts - centre).square().sum(1))
+        read, written = capture.record(model, batch, [dictionary.reads, point], whole=False)
+        acts = dictionary.seen(written)
+        counted = ordinary(dictionary.seen(read), batch.mask) & ordinary(acts, batch.mask)
+        by_game = partial(_by_game, counted)
+        sums = {"n": counted.sum(1), "active": by_game((dictionary.units(read) != 0).sum(2))}
+        if decodes:
+            rebuilt = dictionary.put(written, guess := dictionary.rebuilt(read))
+            centre = acts[counted].mean(0) if centre is None else centre  # so that no digits cancel
+            sums["error"] = by_game((acts - guess).square().sum(2))
+            sums["spread"] = by_game((acts - centre).square().sum(2))
             sums["offset"] = by_game(acts - centre)
         if predicts:
-            spliced = seen.clone()
-            spliced[batch.mask] = rebuilt.to(seen).view(-1, *seen.shape[2:])
-            sources = (seen, spliced, torch.zeros_like(seen))
-            sums["losses"] = torch.stack([_loss(model, batch, point, x) for x in sources], 1)
+            blank = dictionary.put(written, torch.zeros_like(acts))
+            sources = (written, rebuilt, blank)
+            sums["losses"] = torch.stack(
+                [_loss(model, batch, point, x, counted) for x in sources], 1
+            )
             sums["predicted"] = batch.lengths - 1
-        tally.add(**sums)
+        tally.add(groups[batch.span], **sums)
 
     found = {"l0": stats.ratio(tally["active"], tally["n"])}
-    if decode is not None:
+    if decodes:
         sums_of = (tally[name] for name in ("error", "spread", "offset", "n"))
         found["explained_variance"] = stats.bootstrap(_explained, *sums_of)
     if predicts:
-        (clean, kept, blank), n = tally["losses"].T, tally["predicted"]
+        (clean, kept, zeroed), n = tally["losses"].T, tally["predicted"]
         found["clean_loss"], found["spliced_loss"] = stats.ratio(clean, n), stats.ratio(kept, n)
-        found["loss_recovered"] = stats.ratio(blank - kept, blank - clean)
+        if stats.differ(zeroed, clean):
+            found["loss_recovered"] = stats.ratio(zeroed - kept, zeroed - clean)
     return stats.tidy(np.stack([*found.values()], 1), {"metric": [*found]})
+
+
+def ordinary(
+    acts: Float[Tensor, "game pos d"], real: Bool[Tensor, "game pos"]
+) -> Bool[Tensor, "game pos"]:
+    """The real tokens, but for those whose activation is so large that it would decide any sum.
+
+    A language model parks attention on its first token, and now and then on another, and marks them
+    with a huge constant (Sun et al., 2024). To rebuild that is easy, and says nothing.
+    """
+    sizes, first = acts.norm(dim=2).cpu(), real & (real.cumsum(1) == 1)
+    if not (others := sizes[real & ~first]).any():
+        return real
+    usual = (others := others[others > 0]).kthvalue(-(-3 * len(others) // 4)).values
+    huge_first = first & bool(sizes[first].median() > _HUGE_FIRST * usual)
+    return real & ~huge_first & ~(sizes > _HUGE * usual)
 
 
 def _explained(
@@ -65,9 +85,9 @@ def _explained(
     return 1 - error / (spread - np.square(offset).sum(1) / n)
 
 
-def _by_game(batch: Batch, values: Tensor) -> Tensor:
-    sums = torch.zeros(len(batch.rows), *values.shape[1:], dtype=torch.float64)
-    return sums.index_add_(0, batch.mask.nonzero()[:, 0], values.double())
+def _by_game(counted: Bool[Tensor, "game pos"], values: Tensor) -> Tensor:
+    where = counted.view(*counted.shape, *[1] * (values.ndim - 2))
+    return values.cpu().double().where(where, 0).sum(1)
 
 
 def _predicts_tokens(model: Any, batch: Batch, point: Point) -> bool:
@@ -84,8 +104,10 @@ def _predicts_tokens(model: Any, batch: Batch, point: Point) -> bool:
     return fits and honours_edits(model, point, partial(first.run, model))
 
 
-def _loss(model: Hookable, batch: Batch, point: Point, source: Tensor) -> Float[Tensor, " batch"]:
-    with hooked(model, {point: partial(edits.spliced, source)}):
+def _loss(
+    model: Hookable, batch: Batch, point: Point, source: Tensor, where: Tensor
+) -> Float[Tensor, " batch"]:
+    with hooked(model, {point: partial(edits.spliced, source, where=where)}):
         logits = edits.precise(batch.run(model))[:, :-1]
     losses = F.cross_entropy(logits.mT, batch.tokens[:, 1:].to(logits.device), reduction="none")
     return losses.cpu().where(batch.mask[:, 1:], 0).sum(1)

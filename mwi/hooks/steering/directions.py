@@ -16,7 +16,7 @@ from mwi import inputs
 from mwi.choices import require_one_of
 from mwi.cleanup import tool
 from mwi.hooks.access import sites
-from mwi.hooks.access.hooking import output_matrix
+from mwi.hooks.access.anatomy import head_matrices
 from mwi.hooks.access.sites import Hookable, Point, point_of
 from mwi.hooks.core import capture, edits
 from mwi.inputs import positions, prompts
@@ -104,7 +104,7 @@ def direction_at(
     vector, width = vector.reshape(-1, 1, vector.shape[-1]), vector.shape[-1]
     edits.require_width(width, sites.width(model, point), "direction", point)
     reader = vector
-    matrices = output_matrix(model, point) if head is not None and point.kind == "z" else None
+    matrices = head_matrices(model, point) if head is not None and point.kind == "z" else None
     if matrices is not None and width != matrices.shape[1]:
         matrix = matrices[head].cpu().double()
         if width != matrix.shape[1]:

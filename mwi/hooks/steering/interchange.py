@@ -13,7 +13,8 @@ from mwi.hooks.access import sites
 from mwi.hooks.access.hooking import hooked, require_editable
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.core import capture, edits
-from mwi.hooks.engine import fused as fast
+from mwi.hooks.engine.block import State
+from mwi.hooks.engine.transformer import Transformer, shortcut
 from mwi.inputs import positions
 from mwi.inputs.batches import Batch, batches, with_progress
 from mwi.inputs.positions import Positions
@@ -68,20 +69,20 @@ class Interchange:
         if point.kind in sites.ATTENTION:
             raise ValueError(f"{point.name} has an entry for each position, and no fixed subspace")
         self.model, self.base, self.point = model, base, point
-        self.at, first = one_token_each(pos, base, "pos"), Batch.of(base, [base._lengths.argmax()])
+        self.at, first = one_token_each(pos, base, "pos"), Batch.longest(base)
         self.sources = at_one_token(
             model, source, point, one_token_each(source_pos, source, "source_pos")
         )
         self.engine = None
         if point.kind in sites.STREAM and torch.equal(self.at, base.last()):
-            self.engine = fast.shortcut(model, first.tokens)
+            self.engine = shortcut(model, first.tokens, point.kind)
         if self.engine is None:
             require_editable(model, point, partial(first.run, model))
 
     def runs(self, rows: Int[Tensor, " pair"], batch_size: int | None = None) -> list[Run]:
         served, engine = batches(self.model, self.base, rows, batch_size), self.engine
         if engine:
-            each_token = sum(2 * b.k.weight[0].nbytes for b in engine.blocks[self.point.layer :])
+            each_token = sum(2 * b.parts.k.bias.nbytes for b in engine.blocks[self.point.layer :])
             if each_token * len(rows) * self.base.mask.shape[1] > _MAX_CACHED_BYTES:
                 engine = None
         return [
@@ -126,28 +127,25 @@ class Run:
 class _FromCache(Run):
     """A swap in the stream at the last token leaves every earlier key and value as it was."""
 
-    def __init__(self, pairs: Interchange, batch: Batch, engine: fast.FastForward) -> None:
+    def __init__(self, pairs: Interchange, batch: Batch, engine: Transformer) -> None:
         super().__init__(pairs, batch)
         self._engine, self._layer, kind = engine, pairs.point.layer or 0, pairs.point.kind or ""
         first = self._layer + (kind != "resid_pre")
-        self._later = []
+        self._later: list[State] = []
         for layer, state in enumerate(engine.states(batch.tokens)):
             if layer == self._layer:
                 self._at = (batch.lengths[:, None] - 1).to(state[kind].device)
                 self._own = state[kind].take_along_dim(self._at[..., None], 1)[:, 0]
             if layer >= first:
-                self._later.append((engine.blocks[layer], state["k"], state["v"]))
+                self._later.append(state.only("kv"))
 
     def logits(self, basis: Basis) -> Float[Tensor, "batch vocab"]:
         x = self._swapped(self._own, basis)[:, None]
         if self._pairs.point.kind == "resid_mid":
-            block = self._engine.blocks[self._layer]
-            x = x + block.out(block.mlp_post(x))
-        for block, keys, values in self._later:
-            normalised = block.ln1(x)
-            q, k, v = (block.heads(linear, normalised) for linear in (block.q, block.k, block.v))
-            place = self._at[..., None, None].expand_as(k)
-            z = block.attend(q, keys.scatter(1, place, k), values.scatter(1, place, v), self._at)
-            x = x + block.write(z.flatten(2))
-            x = x + block.out(block.mlp_post(x))
+            x = self._engine.blocks[self._layer].state(resid_mid=x)["resid_post"]
+        for earlier in self._later:
+            state = earlier.block.state(resid_pre=x, at=self._at)
+            place = self._at[..., None, None].expand_as(state["k"])
+            state |= {part: earlier[part].scatter(1, place, state[part]) for part in "kv"}
+            x = state["resid_post"]
         return self._engine.logits(x)[:, 0]

@@ -11,8 +11,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mwi.hooks.access import sites
 from mwi.hooks.core.activations import activations
+from mwi.hooks.core.dictionaries import Dictionary
 from mwi.hooks.features import encoders, karvonen, splicing
 from mwi.hooks.features.autoencoders import train_sae
 from mwi.hooks.probes.labels import Labelled
@@ -57,13 +57,13 @@ class Judge:
         self._halves: dict[str, list[karvonen.Tokens]] = {}
 
     def __call__(self, answer: Any) -> pd.DataFrame:
-        own, data, encode = self._task, self._data, encoders.encoder_of(answer)
+        own, data = self._task, self._data
         site = "mlp_post" if isinstance(answer, str) else own.site
-        point = sites.locate(own.model, site, own.layer)
+        dictionary = Dictionary(own.model, answer, own.layer, site)
+        point = (encode := encoders.ByToken(dictionary)).point
         assert data.text is not None
-        text, decode = data.text[:_GAMES_TO_SPLICE], encoders.decoder_of(answer)
-        quality = splicing.measures(own.model, text, point, encode, decode)
-        if site not in self._halves:
+        quality = splicing.measures(own.model, data.text[:_GAMES_TO_SPLICE], dictionary)
+        if (site := point.name) not in self._halves:
             halves = (data.only(rows) for rows in data.rows.reshape(2, -1))
             self._halves[site] = [karvonen.Tokens.of(own.model, half, point) for half in halves]
         fitting, scoring = self._halves[site]

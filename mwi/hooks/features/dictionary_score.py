@@ -18,11 +18,11 @@ from torch import Tensor
 from mwi import inputs, results, stats
 from mwi.choices import require_one_of
 from mwi.cleanup import tool
-from mwi.hooks.access import sites
-from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.access.sites import Hookable
+from mwi.hooks.core.dictionaries import Dictionary
 from mwi.hooks.features import karvonen, splicing
 from mwi.hooks.features.detectors import Detectors, require_room
-from mwi.hooks.features.encoders import Encoder, constant, decoder_of, encoder_of, random_directions
+from mwi.hooks.features.encoders import ByToken, Encoder, constant, random_directions
 from mwi.hooks.probes.labels import Label, Labelled, Schema
 from mwi.hooks.probes.ridge import RidgeFitter
 from mwi.results import Panel, Result
@@ -67,6 +67,11 @@ class DictionaryScore(Result):
 
     @property
     def caption(self) -> str:
+        if self.variables.empty:
+            return (
+                "The games are all copies of one, so none is held out and nothing is scored "
+                "against the label. l0 is the number of units that are active at a token."
+            )
         return (
             f"Of {len(self.variables)} true-or-false variables, {_MEANINGS[self.protocol]}. A "
             "random dictionary and a constant one are floors, and the probe, which saw the labels, "
@@ -74,6 +79,8 @@ class DictionaryScore(Result):
         )
 
     def _figure(self) -> Panel:
+        if self.variables.empty:
+            return results.bars("figure", self.caption, self.df, x="metric", by="arm", y="value")
         scored = self.df.loc[self.df["arm"] == "probe", "metric"]
         shares = self.df[self.df["metric"].isin(scored)].copy()
         shares.loc[shares["metric"] == "recovered", ["value", "low", "high"]] /= len(self.variables)
@@ -107,11 +114,11 @@ def score_dictionary(
         model: Any model that mwi's tools take.
         games: The games, which are split in two.
         label: A label of classes: its name, a `Target`, or a function from `Episodes` to one.
-        dictionary: An object with `encode`, such as an SAELens SAE, or with `transform`, such as a
-            PCA; a function of `[n, d]` activations; a `[unit, d]` matrix; or `"neurons"`, for the
-            site's own axes.
-        layer: The layer whose activations the dictionary reads.
-        site: The place in that layer.
+        dictionary: An object with `encode`, such as an SAE or a transcoder of SAELens or sparsify;
+            one with `transform`, such as a PCA; a function of `[n, d]` activations; a `[unit, d]`
+            matrix; or `"neurons"`, for the site's own axes.
+        layer: The layer whose activations the dictionary reads, unless it names its own site.
+        site: The place in that layer. For a transcoder the default stands for `"mlp_in"`.
         variant: In a mixture, label every game by this variant's rules.
         min_f1: The F1 score from which a variable counts as recovered.
         holdout: The share of the games to score on.
@@ -132,7 +139,7 @@ def score_dictionary(
 
     Guide: [dictionaries](dictionaries.md).
     """
-    point, encode = sites.locate(model, site, layer), encoder_of(dictionary)
+    encode = ByToken(own := Dictionary(model, dictionary, layer, site))
     data = Labelled.of(model, games, label, variant)
     if (schema := data.schema).kind != "classes":
         raise ValueError(f"a dictionary is scored on classes, and this label holds {schema.kind}")
@@ -146,20 +153,22 @@ def score_dictionary(
             )
         holdout = 0.5
     fitted, held_out = data.split(holdout, seed, groups)
-    if protocol == "karvonen":
-        tables, variables = _as_published(model, point, encode, fitted, held_out, seed)
-    else:
-        tables, variables = _held_out(model, point, encode, fitted, held_out, min_f1, seed)
     assert data.text is not None
-    own = splicing.measures(model, data.text[held_out.rows], point, encode, decoder_of(dictionary))
-    tables["dictionary"] = pd.concat([tables["dictionary"], own])
+    if not len(held_out.rows):  # copies of one game, of which none can be held out
+        tables = {"dictionary": splicing.measures(model, data.text, own)}
+        return DictionaryScore(stats.stack(tables, "arm"), pd.DataFrame(), protocol)
+    if protocol == "karvonen":
+        tables, variables = _as_published(model, encode, fitted, held_out, seed)
+    else:
+        tables, variables = _held_out(model, encode, fitted, held_out, min_f1, seed)
+    quality = splicing.measures(model, data.text[held_out.rows], own)
+    tables["dictionary"] = pd.concat([tables["dictionary"], quality])
     return DictionaryScore(stats.stack(tables, "arm"), variables, protocol)
 
 
 def _held_out(
     model: Hookable,
-    point: Point,
-    encode: Encoder,
+    encode: ByToken,
     fitted: Labelled,
     held_out: Labelled,
     min_f1: float,
@@ -168,7 +177,7 @@ def _held_out(
     schema = fitted.schema
 
     def known(task: str) -> Iterator[tuple[Tensor, Tensor]]:
-        for batch in fitted.batches(model, [point], task):
+        for batch in fitted.batches(model, [encode.point], task):
             acts, truth = batch.cpu().known(schema)
             if len(truth):
                 yield acts[0], truth
@@ -179,21 +188,23 @@ def _held_out(
             arm.count(acts, truth)
     for arm in arms.values():
         arm.choose()
-    for batch in held_out.batches(model, [point], "scoring"):
+    for batch in held_out.batches(model, [encode.point], "scoring"):
         for arm in arms.values():
             arm.score(batch.cpu())
     return {name: arm.table(min_f1) for name, arm in arms.items()}, arms["dictionary"].variables()
 
 
 def _as_published(
-    model: Hookable, point: Point, encode: Encoder, fitted: Labelled, held_out: Labelled, seed: int
+    model: Hookable, encode: ByToken, fitted: Labelled, held_out: Labelled, seed: int
 ) -> Tables:
-    fitting, scoring = (karvonen.Tokens.of(model, half, point) for half in (fitted, held_out))
+    fitting, scoring = (
+        karvonen.Tokens.of(model, half, encode.point) for half in (fitted, held_out)
+    )
     n_units = require_room(encode(fitting.acts[:2]).shape[1], fitting.truth.shape[1])
-    ridge = RidgeFitter(1, fitting.acts.shape[1], fitting.truth.shape[1])
-    ridge.update(fitting.acts[None], fitting.truth.float())
-    encoders = {
-        "random dictionary": random_directions(n_units, fitting.acts.shape[1], seed),
+    ridge = RidgeFitter(1, (acts := encode.acts(fitting.acts)).shape[1], fitting.truth.shape[1])
+    ridge.update(acts[None], fitting.truth.float())
+    encoders: dict[str, Encoder] = {
+        "random dictionary": random_directions(n_units, acts.shape[1], seed),
         "dictionary": encode,
         "probe": _reader(ridge),
         "constant": constant,
@@ -206,16 +217,17 @@ def _as_published(
 
 
 def _arms(
-    encode: Encoder, known: Iterator[tuple[Tensor, Tensor]], schema: Schema, seed: int
+    encode: ByToken, known: Iterator[tuple[Tensor, Tensor]], schema: Schema, seed: int
 ) -> dict[str, Detectors]:
-    ridge, encoders, ranges = None, [encode], torch.empty(0)
-    for acts, truth in known:
+    ridge, encoders, ranges = None, list[Encoder]([encode]), torch.empty(0)
+    for rows, truth in known:
+        acts = encode.acts(rows)
         if ridge is None:
-            n_units = require_room(encode(acts).shape[1], truth.shape[1])
+            n_units = require_room(encode(rows).shape[1], truth.shape[1])
             ridge = RidgeFitter(1, acts.shape[1], truth.shape[1])
             encoders.append(random_directions(n_units, acts.shape[1], seed))
         ridge.update(acts[None], truth)
-        seen = torch.cat([ranges, torch.stack([each(acts) for each in encoders])], 1)
+        seen = torch.cat([ranges, torch.stack([each(rows) for each in encoders])], 1)
         ranges = torch.stack(seen.aminmax(dim=1), 1)
     if ridge is None:
         raise ValueError("nothing to fit: the label is masked at every position")
@@ -232,4 +244,4 @@ def _arms(
 
 def _reader(ridge: RidgeFitter) -> Encoder:
     (weight,), (bias,) = ridge.solve(1.0)
-    return lambda acts: acts @ weight + bias
+    return lambda acts: acts[:, : len(weight)] @ weight + bias
