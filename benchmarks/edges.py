@@ -1,5 +1,7 @@
 """EAP-IG on GPT-2 beside the same scores through TransformerLens's three flags; and an exact sweep.
 
+It also times EAP-IG on Qwen3 and Gemma 3 beside a Llama of the same size, and on SmolLM2-135M.
+
     python -m benchmarks.edges
 
 Each runs in a fresh process on one thread, so that its peak memory is its own; in MB on Linux.
@@ -14,6 +16,7 @@ from pathlib import Path
 import torch
 
 import mwi
+from benchmarks.shapes import SHAPES, random_model
 
 PAIRS, LENGTH, STEPS = 8, 15, 5
 
@@ -66,7 +69,29 @@ def on_gpt2(score):
     torch.set_num_threads(1)
     with warnings.catch_warnings(action="ignore"):
         model = HookedTransformer.from_pretrained("gpt2", device="cpu")
-    pair = torch.randint(1, 5000, (2, PAIRS, LENGTH), generator=torch.Generator().manual_seed(0))
+    return measured(score, model, PAIRS)
+
+
+def on_smollm():
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(1)
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return measured(with_mwi, mwi.wrap(AutoModelForCausalLM.from_pretrained(name).float()), 32)
+
+
+def beside_llamas():
+    torch.set_num_threads(1)
+    for shape in SHAPES:
+        own, llama = (
+            measured(with_mwi, mwi.wrap(random_model(shape, family)), PAIRS)[1]
+            for family in (shape, "llama")
+        )
+        print(f"{shape}: {own:.1f} CPU s, {own / llama:.2f} times a Llama's", flush=True)
+
+
+def measured(score, model, n_pairs):
+    pair = torch.randint(3, 5000, (2, n_pairs, LENGTH), generator=torch.Generator().manual_seed(0))
     # Loading takes more memory than scoring, so the peak starts afresh.
     Path("/proc/self/clear_refs").write_text("5")
     began = time.process_time()
@@ -91,6 +116,8 @@ def exact_sweep():
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         found = {score.__name__: pool.apply(on_gpt2, (score,)) for score in (with_mwi, with_flags)}
+        _, seconds, peak = pool.apply(on_smollm)
+    print(f"SmolLM2-135M, 32 pairs: {seconds:.0f} CPU s  {peak / 1024:.0f} MB")
     for name, (scores, seconds, peak) in found.items():
         ours, our_seconds, _ = found["with_mwi"]
         print(
@@ -98,4 +125,5 @@ if __name__ == "__main__":
             f"{peak / 1024:.0f} MB  gap {abs(scores - ours).max():.0e}",
             flush=True,
         )
+    beside_llamas()
     exact_sweep()

@@ -1,6 +1,6 @@
-"""Exact head sweeps beside TransformerLens's and nnsight's, on three kinds of model.
+"""Exact head sweeps beside TransformerLens's and nnsight's, on five kinds of model.
 
-    python -m benchmarks.patching [othello] [gpt2] [llama]
+    python -m benchmarks.patching [othello] [gpt2] [llama] [qwen3] [gemma3]
 
 The games of a pair are unrelated, so no prefix is shared. nnsight is timed if it is installed.
 """
@@ -15,6 +15,7 @@ import torch
 from transformer_lens import HookedTransformer, patching
 
 import mwi
+from benchmarks.shapes import random_model
 
 LLAMA = {
     **{"n_layers": 8, "d_model": 384, "n_heads": 6, "d_head": 64, "n_key_value_heads": 2},
@@ -26,6 +27,9 @@ MODELS = {
     "othello": (lambda: mwi.load("classic"), 8, 60),
     "gpt2": (lambda: HookedTransformer.from_pretrained("gpt2", device="cpu"), 4, 15),
     "llama": (lambda: HookedTransformer({**LLAMA, "device": "cpu"}), 8, 16),
+    # The vocabulary is cut as the depth is, so that the logits keep their share of a real pass.
+    "qwen3": (lambda: mwi.wrap(random_model("qwen3", vocab_size=151_936 * 8 // 28)), 4, 15),
+    "gemma3": (lambda: mwi.wrap(random_model("gemma3_text", vocab_size=262_144 * 8 // 18)), 4, 15),
 }
 """What makes each model, and the number and length of its pairs."""
 
@@ -43,17 +47,39 @@ def with_nnsight(model, clean, corrupt):
     """It leaves its own machinery on a model, so it goes last."""
     from nnsight import NNsight
 
-    traced = NNsight(model)
-    points, sources = [block.attn.hook_z for block in traced.blocks], []
+    n_heads, hooked = model.cfg.n_heads, isinstance(model, HookedTransformer)
+    traced = NNsight(model if hooked else model.module)
+    layers = traced.blocks if hooked else traced.model.layers
+
+    def z(layer):
+        found = layer.attn.hook_z.output if hooked else layer.self_attn.o_proj.input
+        return found.view(*clean.shape, n_heads, -1)
+
+    sources, values = [], torch.zeros(len(layers), n_heads)
     with traced.trace(clean):
-        for point in points:
-            sources.append(point.output)
-    values = torch.zeros(len(points), model.cfg.n_heads)
+        for layer in layers:
+            sources.append(z(layer))
     for layer, head in product(*map(range, values.shape)):
         with traced.trace(corrupt):
-            points[layer].output[:, :, head] = sources[layer][:, :, head]
-            values[layer, head] = metric(traced.output)
+            z(layers[layer])[:, :, head] = sources[layer][:, :, head]
+            values[layer, head] = metric(traced.output if hooked else traced.output.logits)
     return values
+
+
+def least_seconds(model, clean):
+    """Of the matrix products that no exact sweep can spare, at the speed of one large product.
+
+    A patched head needs its own layer's MLP and all later layers but the last at every position.
+    """
+    cfg, rng = model.cfg, torch.Generator().manual_seed(0)
+    mlp, n = 2 * cfg.d_model * cfg.d_mlp, cfg.n_layers - 1
+    layer = mlp + 4 * cfg.d_model**2 + cfg.d_model * clean.shape[1]
+    products = cfg.n_heads * clean.numel() * (n * mlp + n * (n - 1) // 2 * layer)
+    a, b = torch.randn(2, 1024, 1024, generator=rng)
+    began = time.process_time()
+    for _ in range(20):
+        a @ b
+    return products / (20 * 1024**3) * (time.process_time() - began)
 
 
 def with_mwi(model, clean, corrupt):
@@ -73,6 +99,8 @@ def main(*names):
         clean, corrupt = torch.randint(1, 65, (2, n_pairs, n_pos), generator=rng)
         mwi.patch(model, clean, corrupt, metric, heads=[(0, 0)])  # imports, and warms the allocator
         for arm, sweep in arms.items():
+            if arm == "transformer_lens" and not isinstance(model, HookedTransformer):
+                continue
             began = time.process_time()
             found[arm] = sweep(model, clean, corrupt), time.process_time() - began
             (values, seconds), (ours, our_seconds) = found[arm], found["mwi"]
@@ -80,6 +108,11 @@ def main(*names):
                 f"{name:<9}{values.numel():>4} heads  {arm:<17}{seconds:6.1f} CPU s  "
                 f"{seconds / our_seconds:4.1f} times mwi  gap {(values - ours).abs().max():.0e}",
                 flush=True,
+            )
+        if name == "othello":
+            print(
+                f"the least arithmetic takes {least_seconds(model, clean) / our_seconds:.0%} of "
+                "mwi's time"
             )
 
 

@@ -22,7 +22,7 @@ def in_text(pos: Positions, text: Prompts) -> Bool[Tensor, "game pos"]:
     """The chosen tokens, in the user's own layout. Padding is never among them."""
     n_games, width = text.mask.shape
     parsed = parse(pos, n_games, width)
-    if text._uncut is None or (is_mask(parsed) and parsed.shape[1] == width):
+    if not text._n_cut or (is_mask(parsed) and parsed.shape[1] == width):
         return chosen(parsed, text.mask)
     found = chosen(parsed, text._uncut)
     lost = found[:, width:].any(1)

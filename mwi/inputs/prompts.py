@@ -38,8 +38,10 @@ class Prompts:
     tokens: Int[Tensor, "game pos"]
     mask: Bool[Tensor, "game pos"]
     _model: Any = None
-    _uncut: Bool[Tensor, "game pos"] | None = None
-    """The whole mask, if some columns were left out as they do not fit the context."""
+    _n_cut: int = 0
+    """How many columns were left out, as they do not fit the context."""
+    _whole_lengths: Int[Tensor, " game"] | None = None
+    """The games' lengths before that."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -48,15 +50,15 @@ class Prompts:
         if isinstance(games, tuple):
             raise TypeError("Prompts select whole games; for positions, index text.tokens")
         rows: Any = games if isinstance(games, slice) else np.atleast_1d(as_array(games))
-        uncut = None if self._uncut is None else self._uncut[rows]
-        return replace(self, tokens=self.tokens[rows], mask=self.mask[rows], _uncut=uncut)
+        lengths = None if self._whole_lengths is None else self._whole_lengths[rows]
+        return replace(self, tokens=self.tokens[rows], mask=self.mask[rows], _whole_lengths=lengths)
 
     def __repr__(self) -> str:
         return f"<{len(self)} prompts of up to {self.mask.shape[1]} tokens>"
 
     def last(self) -> Bool[Tensor, "game pos"]:
         """Return the mask that is true at each prompt's last token."""
-        real = self.mask if self._uncut is None else self._uncut
+        real = self._uncut
         return real & (real.cumsum(1) == real.sum(1, keepdim=True))
 
     def find(
@@ -85,6 +87,12 @@ class Prompts:
             for place in places if occurrence is None else [places[occurrence]]:
                 found[game, mask[game].nonzero()[place, 0]] = True
         return found.to(self.mask.device)
+
+    @property
+    def _uncut(self) -> Bool[Tensor, "game pos"]:
+        if self._whole_lengths is None:
+            return self.mask
+        return torch.arange(self.mask.shape[1] + self._n_cut) < self._whole_lengths[:, None]
 
     @cached_property
     def _lengths(self) -> Int[Tensor, " game"]:
@@ -156,7 +164,13 @@ def fitted(model: Any, given: Any) -> Prompts:
         isinstance(given, Episodes) or inputs.world_of(model) or _is_array(given)
     ):
         return whole(model, text)
-    return Prompts(text.tokens[:, :n_ctx], text.mask[:, :n_ctx], model, text.mask)
+    return Prompts(
+        text.tokens[:, :n_ctx],
+        text.mask[:, :n_ctx],
+        model,
+        text.mask.shape[1] - n_ctx,
+        text._lengths,
+    )
 
 
 def real_tokens(model: Any, tokens: Int[np.ndarray, "game pos"]) -> Bool[np.ndarray, "game pos"]:

@@ -172,7 +172,6 @@ def _from_mingpt(
 def _config(path: Path, weights: Mapping[str, Tensor], told: Told) -> Config:
     require_one_of(told.act_fn or "gelu", ACTIVATIONS, "act_fn")
     require_one_of(told.normalization_type or "LN", NORMS, "normalization_type")
-    usual_norm = "LN" if "ln_final.w" in weights else "LNPre"
     try:
         n_heads, d_model, _ = weights["blocks.0.attn.W_Q"].shape
         cfg = Config(
@@ -183,7 +182,9 @@ def _config(path: Path, weights: Mapping[str, Tensor], told: Told) -> Config:
             d_vocab=len(weights["embed.W_E"]),
             n_ctx=len(weights["pos_embed.W_pos"]),
             act_fn=told.act_fn or "gelu",
-            normalization_type=told.normalization_type or usual_norm,
+            normalization_type="LN"
+            if "ln_final.w" in weights
+            else told.normalization_type or "LNPre",
         )
     except (KeyError, ValueError, TypeError) as error:
         raise ValueError(

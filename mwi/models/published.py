@@ -37,7 +37,7 @@ def download(name: str) -> Path:
 
 def read(name: str) -> Checkpoint:
     entry = PUBLISHED[name]
-    stored, _ = importers.read(download(name), importers.Told(entry.world))
+    stored, _ = importers.read(download(name), importers.Told(entry.world, 8, "gelu", "LNPre"))
     stored.card["notes"] = [
         f"Trained by {entry.authors}, and imported from {entry.file} in the Hugging Face "
         f"repository {entry.repository}."

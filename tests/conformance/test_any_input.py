@@ -121,10 +121,9 @@ def test_a_mask_of_0s_and_1s_is_a_mask(gpt, clean, dtype):
         gpt(clean)
 
 
-def test_a_list_as_long_as_the_batch_keeps_its_meaning_and_warns(gpt, clean):
+def test_a_flat_list_is_for_every_game_also_if_it_is_as_long_as_the_batch(gpt, clean):
     where = (torch.arange(6) > 1)[:, None]
-    warning = pytest.warns(UserWarning, match="all of them in every game. A mask")
-    with warning, mwi.steer(gpt, layer=1, direction=V, pos=[2, 3, 4, 5]):
+    with mwi.steer(gpt, layer=1, direction=V, pos=[2, 3, 4, 5]):
         close(gpt(clean), edited(clean, "resid_post", 1, lambda x: x + where * V))
 
 
@@ -255,15 +254,14 @@ def test_an_edit_checks_the_shape_of_its_site():
         model(torch.tensor([CLEAN[0]] * 2))
 
 
-def test_bare_tokens_that_look_padded_get_a_warning_that_says_what_to_pass():
+def test_bare_tokens_that_look_padded_are_refused_with_what_to_pass():
     model = mwi.wrap(Alone("llama").module)
     for side in ("left", "right"):
         tokens = encoded(CLEAN, side)["input_ids"]
-        with pytest.warns(UserWarning, match="game 1 seems to be padded.*mwi.prompts") as caught:
+        with pytest.raises(ValueError, match=r"game 1 seems to be padded.*mwi.prompts"):
             mwi.activations(model, tokens)
-        assert caught[0].filename == __file__
     with (
-        pytest.warns(UserWarning, match="pass an attention_mask"),
+        pytest.raises(ValueError, match="pass an attention_mask"),
         mwi.steer(model, layer=0, direction=V, pos=-1),
     ):
         model(tokens)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mwi
-from mwi.hooks.engine import fused as fast
+from mwi.hooks.engine.transformer import shortcut
 from tests import families
 from tests.hugging_face import FAMILIES, HEADS, VOCAB, Alone, D, encoded
 
@@ -162,7 +162,7 @@ def test_a_path_into_an_mlp_takes_all_of_its_inputs(wrapped):
 @pytest.mark.parametrize("site", ["q", "k", "v", "resid_mid", "mlp_pre", "mlp_out"])
 def test_the_fused_pass_equals_the_models_own(family, site):
     model = mwi.wrap(Alone(family).module)
-    assert fast.shortcut(model, torch.tensor(CLEAN[:1]))
+    assert shortcut(model, torch.tensor(CLEAN[:1]), "z")
     options = {"over": site, "by_pos": True}
     mask = mwi.prompts(model, CLEAN).mask
     for metric in (last, lambda logits: (logits[..., 3] * mask).sum(1)):

@@ -9,7 +9,7 @@ import torch
 
 import mwi
 from mwi.cli import main
-from mwi.hooks.engine import fused as fast
+from mwi.hooks.engine.transformer import shortcut
 
 
 @pytest.mark.parametrize("name", ["classic-6x6", "holdem"])
@@ -18,8 +18,8 @@ def test_both_loaders_give_the_same_model_fused_pass_and_control(name):
     loaded, bridge = mwi.load(name), mwi.load_bridge(name)
     for one, other in [(loaded, bridge), (mwi.untrained(loaded), mwi.untrained(bridge))]:
         torch.testing.assert_close(one(tokens), other(tokens), atol=2e-4, rtol=1e-4)
-        assert fast.shortcut(one, tokens)
-        assert fast.shortcut(other, tokens)
+        assert shortcut(one, tokens[:1], "z")
+        assert shortcut(other, tokens[:1], "z")
 
 
 def test_a_probes_controls_are_the_same_through_both_loaders(stored, games):

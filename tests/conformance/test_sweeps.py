@@ -79,7 +79,7 @@ def test_attention_is_patched_or_refused_and_never_ignored(gpt, family, clean, c
     except ValueError:
         assert not able
         edit = mwi.steer(gpt, layer=1, head=0, site=site, mode="scale", strength=0)
-        with pytest.raises(ValueError, match=r"ignores edits|fused attention"), edit:
+        with pytest.raises(ValueError, match=r"ignores edits|name its attention"), edit:
             pass
     else:
         same(found, expected(corrupt, activations(clean), last, site, "head"))

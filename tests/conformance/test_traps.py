@@ -11,7 +11,7 @@ import mwi
 from mwi.hooks.access import sites
 from mwi.hooks.access.hooking import hooked
 from mwi.hooks.core import capture
-from mwi.hooks.engine import fused as fast
+from mwi.hooks.engine.transformer import shortcut
 from tests import families
 from tests.families import FAMILIES, GPT2_SITES, D, PlainGPT, hooked_transformer
 
@@ -97,8 +97,8 @@ def test_precision_comes_from_the_activations_not_the_config(tmp_path, name, cle
             True,
         ),
         ({"positional_embedding_type": "rotary", "n_key_value_heads": 1}, True),
-        ({"attn_only": True}, False),
-        ({"act_fn": "solu_ln"}, False),
+        ({"attn_only": True}, True),
+        ({"act_fn": "solu_ln"}, True),
         ({"original_architecture": "Olmo2ForCausalLM"}, False),
     ],
 )
@@ -107,7 +107,7 @@ def test_sweeps_equal_the_stock_ones_whatever_the_architecture(clean, corrupt, o
     from transformer_lens import patching
 
     model = hooked_transformer(**options)
-    assert (fast.shortcut(model, clean) is not None) == is_fast
+    assert shortcut(model, clean[:1], "z").is_fused == is_fast
     with torch.no_grad():
         cache = model.run_with_cache(clean)[1]
         for over, stock in [
@@ -172,11 +172,10 @@ def test_hooks_work_before_and_after_folding_and_a_probe_notices(tmp_path, clean
     probe = mwi.train_probe(model, clean, mwi.Target(clean % 2, clean >= 0, "classes"))
     model.process_weights_()
     same(mwi.patch(model, clean, corrupt, metric, over="resid").values, before)
-    with pytest.warns(UserWarning, match="other weights: those were unfolded"):
+    with pytest.raises(ValueError, match=r"other weights .those were unfolded"):
         probe.predict(model, clean)
 
 
-@pytest.mark.filterwarnings("error:this probe was fitted")
 def test_a_shipped_model_as_a_bridge_keeps_its_scores_and_the_global_generator(games, probe):
     state = torch.get_rng_state()
     bridge = mwi.load_bridge("classic-6x6")

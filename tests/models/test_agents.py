@@ -79,7 +79,9 @@ def test_patching_names_species_and_the_rates_add_up(agent, episodes):
     clean, corrupt = episodes.observations[:, 5], episodes.observations[:, 30]
     exact = mwi.patch(agent, clean, corrupt, lean, over="rates")
     assert exact.df["unit"].tolist() == agent.reservoir.species
-    assert exact.df["share"].sum() == pytest.approx(1, abs=1e-3)  # the decoder is affine
+    assert exact.df["change"].sum() == pytest.approx(
+        exact.source - exact.before, 1e-3
+    )  # it is affine
     estimate = mwi.patch(agent, clean, corrupt, lean, over="rates", method="attribution")
     assert estimate.error(exact)["max"] < 1e-3
     assert exact.plot().data[0].z.shape == (1, 7)

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -60,6 +61,12 @@ def test_a_model_that_does_not_play_legally_is_refused_each_time_and_downloaded_
         with pytest.raises(ValueError, match=r"does not play iago: its top move is legal only \d"):
             mwi.load("metaothello/iago")
     assert [method for method, path in requests if "/iago/" in path].count("GET") == 1
+    with pytest.raises(ValueError, match="To download it again") as refusal:
+        mwi.load("metaothello/iago")
+    Path(str(refusal.value).rpartition("remove ")[2]).unlink()
+    with pytest.raises(ValueError, match="does not play"):
+        mwi.load("metaothello/iago")
+    assert [method for method, path in requests if "/iago/" in path].count("GET") == 2
 
 
 def test_a_file_that_cannot_be_had_says_where_it_is_and_what_to_do(server, monkeypatch, capsys):

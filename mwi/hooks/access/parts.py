@@ -217,7 +217,7 @@ class OwnAttention:
             raise StopError
 
         def for_each_game(x: Tensor) -> Tensor:
-            return x.expand(len(given[0]), *x.shape[1:])
+            return x.expand(len(given[0]), *x.shape[1:]).contiguous()
 
         hooks: list[tuple[Tap, Hook]] = [(wanted, keep)]
         for part, new in zip("qkv", given, strict=True):

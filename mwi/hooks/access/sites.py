@@ -201,6 +201,8 @@ def places(model: Any) -> dict[str, Any]:
         for layer, block in enumerate(getattr(model, "blocks", ())):
             if (mlp := getattr(block, "mlp", None)) is not None:
                 found.setdefault(KINDS["mlp_in"].format(layer=layer), Tap(mlp, on_input=True))
+                if type(block).__name__ == "_OptBlockBridge":  # whose MLP is never called as one
+                    found[KINDS["mlp_in"].format(layer=layer)] = getattr(mlp, "in").hook_in
                 found.setdefault(MLP_SUM.format(layer=layer), Tap(mlp))
             # This kind of Bridge leaves attention to the module inside it, and only reports it.
             if type(attention := getattr(block, "attn", None)).__name__ == "AttentionBridge":

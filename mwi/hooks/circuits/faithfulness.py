@@ -58,7 +58,7 @@ class Faithfulness(Result):
     def caption(self) -> str:
         return (
             f"{_MEANING}: here {self.full:.4g} and {self.empty:.4g}. Each edge outside the circuit "
-            f"carries its {self.replacement} value."
+            f"carries its {self.replacement} value.{_unbounded(self.df)}"
         )
 
     def _figure(self) -> Panel:
@@ -111,6 +111,7 @@ class FaithfulnessCurve(Result):
         return (
             f"{_MEANING}, and size is the share of edges that are kept. The others carry their "
             f"{self.replacement} value. CPR is {self.cpr:.3g} and CMD is {self.cmd:.3g}."
+            f"{_unbounded(self.df)}"
         )
 
     def _figure(self) -> Panel:
@@ -178,7 +179,9 @@ def faithfulness(
         return np.stack([gained[:, 0], random.mean(1)], 1) / gap[:, None]
 
     cells = stats.bootstrap(shares, tester.gains([kept, *others]), tester.gap)
-    table = stats.tidy(cells, {"arm": ["circuit", "random circuits"], "edges": [len(kept)]})
+    table = tester.bounded(
+        stats.tidy(cells, {"arm": ["circuit", "random circuits"], "edges": [len(kept)]})
+    )
     return Faithfulness(table, float(tester.full.mean()), float(tester.empty.mean()), replacement)
 
 
@@ -250,9 +253,13 @@ def faithfulness_curve(
     table = stats.table(gains, tester.gap[:, None], {"arm": [*rankings], "size": shares.tolist()})
     table.insert(2, "edges", counts * len(rankings))
     axes = {"measure": ["CPR", "CMD"], "arm": ["scores", "random edges"]}
-    return FaithfulnessCurve(
-        table, stats.tidy(stats.bootstrap(areas, gains, tester.gap), axes), replacement
-    )
+    summaries = stats.tidy(stats.bootstrap(areas, gains, tester.gap), axes)
+    return FaithfulnessCurve(tester.bounded(table), tester.bounded(summaries), replacement)
+
+
+def _unbounded(table: pd.DataFrame) -> str:
+    noise = " Those two differ by no more than noise, so the share could be anything."
+    return noise if np.isinf(table["high"]).any() else ""
 
 
 class Tester:
@@ -271,10 +278,10 @@ class Tester:
         self.full = self._metric.baseline(map(self._metric.output, self._metric.batches))
         self.empty = self._run([])
         self.gap = (self.full - self.empty).numpy()
-        if not stats.differ(self.full.numpy(), self.empty.numpy()):
+        if not abs(self.gap.mean()) > 1e-5 * max(float(self.full.abs().mean()), 1e-3):
             raise ValueError(
                 f"the metric is {self.full.mean():.4g} with all edges and {self.empty.mean():.4g} "
-                "with none. That is within noise, so there is no behaviour to reproduce"
+                "with none, so there is no behaviour to reproduce"
             )
 
     def gains(self, circuits: list[list[int]]) -> np.ndarray:
@@ -286,6 +293,12 @@ class Tester:
                 bar.update()
         count_aloud(found := torch.stack(values, 1))
         return (found - self.empty[:, None]).numpy()
+
+    def bounded(self, table: pd.DataFrame) -> pd.DataFrame:
+        """A share of a gap that may be 0 may be anything, however its resamples fall (Fieller)."""
+        if not stats.differ(self.full.numpy(), self.empty.numpy()):
+            table.loc[table["low"] < table["high"], ["low", "high"]] = -np.inf, np.inf
+        return table
 
     def _run(self, kept: list[int]) -> Values:
         with self._cutter.cutting(self.graph.matrix(kept, others=True)):

@@ -459,7 +459,7 @@ class Probe:
         text = prompts.fitted(model, games)
         mask, n_pos = (
             text.mask.numpy(),
-            (text.mask if text._uncut is None else text._uncut).shape[1],
+            text._uncut.shape[1],
         )
         shape = (len(self.weight), len(text), n_pos, *self.mean.shape[: -1 if classes else None])
         blank, kind = (-1, np.min_scalar_type(-len(self.names))) if classes else (np.nan, "f4")

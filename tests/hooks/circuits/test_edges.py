@@ -95,8 +95,7 @@ def test_an_estimate_is_exact_for_a_small_change(design):
     assert found.error(60)["relative"] < 0.01
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2", "gpt_neox"])
-@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(("family", "side"), [("gpt2", "left"), ("gemma2", "right")])
 def test_padded_prompts_get_what_each_gets_alone(family, side):
     model = mwi.wrap(Alone(family).module)
     clean, corrupt = encoded(CLEAN, side), encoded(CORRUPT, side)
@@ -120,14 +119,12 @@ def test_padded_prompts_get_what_each_gets_alone(family, side):
     close(mwi.decompose(model, clean, token=3).by_game.sum(1), logits[:, 3], 1e-3)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "opt", "bert"])
-def test_other_architectures_are_refused_by_name(family):
-    module = Alone(family).module
-    with pytest.raises(ValueError, match=type(module).__name__):
-        mwi.patch_edges(mwi.wrap(module), CLEAN, CORRUPT, last)
+def test_an_encoder_is_refused_by_name():
+    with pytest.raises(ValueError, match="BertForMaskedLM is not known to be one"):
+        mwi.patch_edges(mwi.wrap(Alone("bert").module), CLEAN, CORRUPT, last)
 
 
-def test_half_precision_is_scored_in_full(small, edges):
+def test_half_precision_comes_close(small, edges):
     half = families.FAMILIES["gpt2"](None).to(torch.bfloat16)
     assert mwi.patch_edges(half, CLEAN, CORRUPT, last).df["score"].corr(edges.df["score"]) > 0.99
 

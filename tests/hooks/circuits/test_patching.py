@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from transformer_lens import patching
 
 import mwi
+from mwi.hooks.access.sites import KINDS
 from mwi.hooks.core.metrics import Metric
-from mwi.hooks.engine import fused as fast
 from tests.dial import padded
 from tests.families import hooked_transformer
 
@@ -37,7 +37,7 @@ def small():
 
 @settings(max_examples=25)
 @given(
-    st.sampled_from([kind for kind in fast.KINDS if kind != "mlp_pre_linear"]),
+    st.sampled_from([kind for kind in KINDS if kind not in ("attn_scores", "mlp_pre_linear")]),
     st.lists(st.integers(1, 5), min_size=1, max_size=3),
     st.data(),
 )
@@ -89,7 +89,7 @@ def test_bad_input_is_named(model, games):
             lambda: mwi.patch(model, tokens, tokens, lambda x: 1, method="attribution"),
             "differentiate",
         ),
-        (lambda: mwi.ablate(model, tokens[:1], metric), "pass reference="),
+        (lambda: mwi.ablate(model, tokens[:1], metric), "as reference="),
         (lambda: mwi.ablate(model, tokens, metric, reference=tokens[:, :4]), "as long as these"),
         (lambda: mwi.ablate(model, ragged, metric, kind="resample"), "as long as game 0"),
         (lambda: mwi.path_patch(model, tokens, tokens, metric, to=("z", 3, 1)), "held fixed"),

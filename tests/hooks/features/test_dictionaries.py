@@ -8,7 +8,7 @@ from sklearn.metrics import f1_score
 from torch import nn
 
 import mwi
-from mwi import inputs
+from mwi.inputs.splits import split
 
 RNG = np.random.default_rng(0)
 STATES = RNG.integers(3, size=(2000, 6))
@@ -54,7 +54,7 @@ def test_an_encoder_that_holds_half_the_variables():
 def test_each_f1_is_sklearns_on_the_held_out_games(name):
     pca = PCA(12).fit(ACTS)
     result = score(pca if name == "pca" else name)
-    held_out = TOKENS[inputs.split(200, 0.2, 0)[1]].ravel()
+    held_out = TOKENS[split(np.arange(200), 0.2, 0)[1]].ravel()
     units = (pca.transform(ACTS.numpy()) if name == "pca" else ACTS.numpy())[held_out]
     for index, row in result.variables.iterrows():
         said = (units[:, row["unit"]] > row["threshold"]) == (row["side"] == "above")
@@ -104,7 +104,7 @@ def as_published(units, truth, later_units, later_truth):
 def test_karvonens_protocol_is_the_published_one(seed):
     noisy = MIX[3:] + 0.05 * torch.randn(15, 24, generator=torch.Generator().manual_seed(seed))
     result = score(noisy, protocol="karvonen", seed=seed)
-    halves = [TOKENS[rows].ravel() for rows in inputs.split(200, 0.5, seed)]
+    halves = [TOKENS[rows].ravel() for rows in split(np.arange(200), 0.5, seed)]
     truth, units = (STATES[..., None] == [1, 2]).reshape(2000, 12), (ACTS @ noisy.T).numpy()
     wanted = as_published(*(each[half] for half in halves for each in (units, truth)))
     assert (values(result)["coverage"], values(result)["reconstruction"]) == pytest.approx(wanted)
@@ -124,7 +124,7 @@ def test_the_usual_measures_equal_those_from_a_plain_hook(model, games):
         return torch.tensor(pca.inverse_transform(pca.transform(seen[-1])))[None].float()
 
     seen, losses = [], []
-    held_out = [torch.tensor([prefixes[game]]) for game in inputs.split(10, 0.5, 0)[1]]
+    held_out = [torch.tensor([prefixes[game]]) for game in split(np.arange(10), 0.5, 0)[1]]
     for hook in (lambda acts, hook: acts, rebuilt, lambda acts, hook: 0 * acts):
         with torch.no_grad(), model.hooks([("blocks.5.hook_resid_post", hook)]):
             each = [

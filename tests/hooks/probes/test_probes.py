@@ -82,9 +82,10 @@ def test_a_probe_knows_its_model(model, probe, games, stored):
     with pytest.raises(ValueError, match="8 layers of width 256, and the model has 2 of width 64"):
         probe.predict(mwi.load(stored), games)
     other = mwi.load("classic-6x6")
-    other.W_U.data += 1
-    with pytest.warns(UserWarning, match="other weights"):
+    other.blocks[1].mlp.W_out.data *= 0.9
+    with pytest.raises(ValueError, match=r"other weights.*probe.crossed\(\)"):
         probe.predict(other, games[0])
+    assert probe.crossed().score(other, games).accuracy[5] > 0.9
     probe.save(stored / "copy")
     shutil.copy(stored / "copy", stored / "board.probe.safetensors")
     with pytest.raises(ValueError, match="fitted on other weights"):

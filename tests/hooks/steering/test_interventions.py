@@ -31,8 +31,7 @@ def test_each_game_can_have_its_own_edit_and_earlier_positions_stay(model, probe
     tokens, edits = games.tensor()[:2], [("b3", "mine", 9), ("e5", "yours", 20)]
     clean = model(tokens)
     feature, to, pos = zip(*edits, strict=True)
-    warning = pytest.warns(UserWarning, match="one position for each game")
-    with warning, mwi.intervene(model, probe, feature=feature, to=to, pos=pos):
+    with mwi.intervene(model, probe, feature=feature, to=to, pos=[[p] for p in pos]):
         together = model(tokens)
     for game, (feature, to, pos) in enumerate(edits):
         with mwi.intervene(model, probe, feature=feature, to=to):
@@ -65,7 +64,8 @@ def test_hooks_nest_and_are_gone_after_an_exception(model, probe, games):
         ({"layers": []}, "one or more"),
         ({"pos": 32}, "positions 0 to 31"),
         ({"pos": slice(40, 50)}, "positions 0 to 31"),
-        ({"pos": [1, 2, 3]}, "3 positions for 2 games"),
+        ({"pos": [[1], [2], [3]]}, "3 positions for 2 games"),
+        ({"pos": [1, 2]}, "flat list means all of them in every game"),
         ({"feature": ["a1", "a2", "a3"]}, "3 edits for 2 games"),
         ({"strength": float("nan")}, "finite"),
     ],

@@ -1,0 +1,252 @@
+"""Every tool on every family and form, against plain torch hooks on the model itself.
+
+The manual's table of what works where is written from these checks, by `scripts/support_table.py`.
+"""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import mwi
+from mwi.hooks.engine.transformer import checked
+from tests.conformance.architectures import FORMS, HEADS, ROWS, VOCAB, D, Oracle, built, in_form
+from tests.conformance.test_text import downloaded
+from tests.conftest import ROOT
+
+CLEAN, CORRUPT = torch.randint(3, VOCAB, (2, 3, 7), generator=torch.Generator().manual_seed(0))
+CORRUPT[:, :2] = CLEAN[:, :2]
+EDGES = ["input->a1.h1<q>", "a0.h2->a1.h1<k>", "m0->a1.h2<v>", "a0.h1->m1", "a1.h0->logits"]
+
+
+def last(logits):
+    return logits[:, -1, 3] - logits[:, -1, 7]
+
+
+def activations_and_probes(model, oracle, close):
+    for site in ("resid_pre", "z", "attn_out", "mlp_in", "mlp_out", "resid_post"):
+        close(
+            mwi.activations(model, CLEAN, site=site, layers=[1])[0].flatten(2),
+            oracle.acts(CLEAN, site, 1),
+        )
+    assert set(mwi.check_sites(model, CLEAN).query("site.str.contains('.1.')")["problem"]) == {""}
+    probe = mwi.train_probe(model, CLEAN, mwi.Target(CLEAN % 2, CLEAN > 0, "classes"))
+    with mwi.intervene(model, probe, to=1, layers=[1]):
+        assert (probe.predict(model, CLEAN)[1, :, -1] == 1).all()
+
+
+def patterns(model, oracle, close):
+    close(mwi.activations(model, CLEAN, site="pattern"), oracle.patterns(CLEAN))
+    # The pattern is all that queries and keys decide, so with the values it decides z.
+    values = mwi.activations(model, CLEAN, site="v", layers=[0])[0].float()
+    values = values.repeat_interleave(oracle.n_heads // values.shape[2], 2)
+    z = torch.einsum("bqhk,bkhc->bqhc", oracle.patterns(CORRUPT)[0], values).flatten(2)
+    hook = (*oracle.at("z", 0), lambda old: z.where(oracle.of_head(z, 1), old))
+    wanted = last(oracle.run(CLEAN, hook))
+    options = {"over": "pattern", "heads": [(0, 1)], "direction": "noise"}
+    close(mwi.patch(model, CLEAN, CORRUPT, last, **options).by_game[:, 0], wanted)
+    new = oracle.patterns(CORRUPT)[0, :, :, 1]
+    with mwi.edit(model, lambda _: new, layer=0, site="pattern", head=1):
+        close(last(model(CLEAN)), wanted)
+
+
+def patching(model, oracle, close):
+    def patched(site, layer, where):
+        new = oracle.acts(CLEAN, site, layer)
+        return last(
+            oracle.run(CORRUPT, (*oracle.at(site, layer), lambda x: new.where(where(x), x)))
+        )
+
+    wanted = [patched("z", i, lambda z, h=h: oracle.of_head(z, h)) for i, h in [(0, 1), (1, 2)]]
+    found = mwi.patch(model, CLEAN, CORRUPT, last, heads=[(0, 1), (1, 2)])
+    close(found.by_game, torch.stack(wanted, 1))
+    for site in ("mlp_out", "attn_out"):
+        found = mwi.patch(model, CLEAN, CORRUPT, last, over=site, layers=[0], pos=4)
+        close(found.by_game[:, 0], patched(site, 0, lambda _: torch.arange(7)[:, None] == 4))
+
+
+def steering(model, oracle, close):
+    z, o = oracle.acts(CLEAN, "z", 0), oracle.part(0, oracle.row.o)
+    step = oracle.of_head(z, 1) * torch.linspace(-1, 1, z.shape[2])
+    vector = o(step[None])[0] - o(0 * step[None])[0]
+    with mwi.steer(model, layer=0, head=1, direction=vector):
+        close(model(CLEAN), oracle.run(CLEAN, (o, "out", lambda out: out + vector)))
+
+
+def edges(model, oracle, close):
+    before, share = last(oracle.run(CLEAN)), torch.zeros(3, 1, 1, requires_grad=True)
+    exact = torch.stack([before - last(oracle.cut(CLEAN, CORRUPT, edge)) for edge in EDGES], 1)
+    found = mwi.patch_edges(model, CLEAN, CORRUPT, last, method="exact", edges=EDGES)
+    close(found.by_game, exact, scale=before)
+    with torch.enable_grad():
+        sums = (last(oracle.cut(CLEAN, CORRUPT, edge, share)).sum() for edge in EDGES)
+        slopes = torch.cat([-torch.autograd.grad(total, share)[0][:, 0] for total in sums], 1)
+    found = mwi.patch_edges(model, CLEAN, CORRUPT, last, method="eap", edges=EDGES)
+    close(found.by_game, slopes)
+    for index in (1, 3):
+        with mwi.ablate_edges(model, [EDGES[index]], CORRUPT):
+            close(last(model(CLEAN)), before - exact[:, index], scale=before)
+    with mwi.circuit(model, []).running(model, CORRUPT):
+        close(model(CLEAN), oracle.run(CORRUPT))
+
+
+def decomposing(model, oracle, close):
+    direction = torch.linspace(-1, 1, oracle.module.config.hidden_size)
+    parts = mwi.decompose(model, CLEAN, direction=direction, layer=1)
+    names = ["input", "a0.h1", "m0", "a1.h2"]
+    wanted = torch.stack([oracle.written(CLEAN, name)[:, -1] @ direction for name in names], 1)
+    close(parts.by_game[:, [parts.components.index(name) for name in names]], wanted)
+    logits = oracle.run(CLEAN)
+    close(
+        mwi.decompose(model, CLEAN, token=3, against=7).by_game.sum(1), last(logits), scale=logits
+    )
+    close(mwi.logit_lens(model, CLEAN).logits[-1], logits[:, -1])
+
+
+def neurons(model, oracle, close):
+    unit = mwi.neuron(model, CLEAN, layer=1, index=3)
+    close(unit.activations, (acts := oracle.acts(CLEAN, "mlp_post", 1))[..., 3], scale=acts)
+    down, one = oracle.part(1, oracle.row.down), torch.eye(acts.shape[2])[3:4]
+    written = (down(one) - down(0 * one))[0]
+    if path := oracle.row.after[1]:
+        written = written * oracle.part(1, path)(torch.full_like(written, 100))
+    close(unit.w_out, written)
+    assert "unembedding" in unit.tables
+    wanted = last(oracle.run(CLEAN, (down, "in", lambda x: x * (1 - one))))
+    found = mwi.ablate(model, CLEAN, last, kind="zero", over="neuron", layers=[1], neurons=[3])
+    close(found.by_game[:, 0, 0], wanted)
+
+
+CHECKS = [activations_and_probes, patterns, patching, steering, edges, decomposing, neurons]
+
+
+def is_refused(family, check):
+    return check is neurons and ROWS[family].down is None
+
+
+def within(tolerance):
+    def close(found, wanted, scale=None):
+        size = float((wanted if scale is None else scale).abs().max())
+        np.testing.assert_allclose(found.detach().float(), wanted.detach(), atol=tolerance * size)
+
+    return close
+
+
+CASES = [(family, form) for family in ROWS for form in FORMS]
+CASES += [(x, f"{form} bfloat16") for x in ("llama", "gemma2") for form in FORMS[3:]]
+
+
+@pytest.mark.parametrize(("family", "form"), CASES)
+@torch.no_grad()
+def test_every_tool(family, form):
+    model, oracle = in_form(family, form)
+    for check in CHECKS:
+        if is_refused(family, check):
+            with pytest.raises(ValueError, match="mixture of experts"):
+                check(model, oracle, None)
+        else:
+            check(model, oracle, within(0.15 if "bfloat16" in form else 2e-4))
+    if form in ("wrapped", "HookedTransformer"):
+        assert checked(model, CLEAN[:1], "this").is_fused == (family != "olmo2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [("EleutherAI/pythia-70m", "gpt_neox"), ("HuggingFaceTB/SmolLM2-135M-Instruct", "llama")],
+)
+@torch.no_grad()
+def test_real_weights(name, family):
+    from transformers import AutoModelForCausalLM
+
+    module = downloaded(AutoModelForCausalLM, name).float().eval()
+    if family == "llama":  # the checks read the first two layers, and the rest only cost time
+        del module.model.layers[4:]
+        module.config.num_hidden_layers = 4
+    for check in CHECKS:
+        check(mwi.wrap(module), Oracle(copy.deepcopy(module), ROWS[family]), within(5e-3))
+
+
+def test_the_manuals_table_is_this_suites():
+    from scripts.support_table import table
+
+    assert table() in (ROOT / "docs/models.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_steering_holds_in_beam_search_with_a_direction_and_a_mask_for_each_prompt(direct):
+    module, options = built("llama"), {"num_beams": 3, "max_new_tokens": 4, "do_sample": False}
+    model = mwi.wrap(module)
+    directions = 3 * torch.randn(3, D, generator=torch.Generator().manual_seed(0))
+    where = torch.eye(7, dtype=torch.bool)[[2, 6, 4]]
+    for pos in (None, where):
+        with mwi.steer(model, layer=0, direction=directions, pos=pos):
+            together = (module if direct else model).generate(CLEAN, **options)
+        for game, (prompt, vector) in enumerate(zip(CLEAN, directions, strict=True)):
+
+            def add(_, __, out, game=game, vector=vector, pos=pos):
+                chosen = 1 if pos is None else pos[game, :, None] if out.shape[1] > 1 else 0
+                return out + chosen * vector
+
+            with module.model.layers[0].register_forward_hook(add):
+                assert (
+                    module.generate(prompt[None], **options)[0].tolist() == together[game].tolist()
+                )
+        assert not torch.equal(together, module.generate(CLEAN, **options))
+    assert "generate" not in vars(module)
+
+
+@torch.no_grad()
+def test_pairs_of_unequal_length_are_patched_where_both_have_the_position():
+    model, oracle = in_form("qwen3", "wrapped")
+    clean, corrupt, close = [[4, 9, 5, 8, 11], [6, 7]], [[12, 5, 3], [9, 4, 13, 5]], within(2e-4)
+    wanted, direct = [], []
+    for good, bad in (map(torch.tensor, ([a], [b])) for a, b in zip(clean, corrupt, strict=True)):
+
+        def put(source, acts):
+            return torch.cat([acts[:, :-1], source[:, -1:]], 1)
+
+        for into, (ours, theirs, layer) in ((wanted, (bad, good, 0)), (direct, (good, bad, 1))):
+            source = oracle.acts(theirs, "mlp_out", layer)
+            hook = (*oracle.at("mlp_out", layer), lambda x, source=source: put(source, x))
+            into.append(last(oracle.run(ours, hook)))
+        direct[-1] = last(oracle.run(good)) - direct[-1]
+    found = mwi.patch(model, clean, corrupt, last, over="mlp", pos={"first": 0, "end": -1})
+    close(found.by_game[:, 0, 1], torch.cat(wanted))
+    assert found.source == pytest.approx(mwi.patch(model, clean, clean, last).before, abs=1e-4)
+    options = {"pos": -1, "edges": ["m1->logits"]}
+    found = mwi.patch_edges(model, clean, corrupt, last, method="exact", **options)
+    close(found.by_game[:, 0], torch.cat(direct))
+    estimate = mwi.patch(
+        model, clean, corrupt, last, over="mlp", pos=-1, method="attribution", direction="noise"
+    )
+    found = mwi.patch_edges(model, clean, corrupt, last, method="eap", **options)
+    close(found.by_game[:, 0], (estimate.before_by_game - estimate.by_game[:, 1]).float())
+    for pos, message in [(None, "positions that both have"), (3, "pos chooses 0 tokens of one")]:
+        with pytest.raises(ValueError, match=message):
+            mwi.patch(model, clean, corrupt, last, pos=pos)
+
+
+def test_reading_a_pattern_changes_nothing_and_leaves_nothing():
+    module = built("mistral")
+    model, attention = mwi.wrap(module), module.model.layers[0].self_attn
+    before = model(CLEAN)
+    with mwi.edit(model, lambda scores: None, layer=1, site="resid_post"):
+        scores = mwi.activations(model, [[4, 5, 6, 7, 8], [9, 3]], site="attn_scores")
+    assert scores[0, 0, 4].isinf().sum() == 2 * HEADS  # the two keys that the window has passed
+    assert torch.equal(model(CLEAN), before)
+    assert "forward" not in vars(attention)
+
+
+def test_roberta_takes_two_tokens_fewer_than_it_has_positions():
+    import transformers
+
+    config = transformers.RobertaConfig(
+        vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8
+    )
+    model = mwi.wrap(transformers.RobertaModel(config))
+    tokens = mwi.prompts(model, torch.full((1, 511), 5))
+    assert mwi.activations(model, tokens.tokens[:, :510]).shape[2] == 510
+    with pytest.raises(ValueError, match="the context holds 510"):
+        mwi.activations(model, tokens)
