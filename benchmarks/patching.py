@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from itertools import product
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from transformer_lens import HookedTransformer, patching
 
 import mwi
@@ -66,20 +67,27 @@ def with_nnsight(model, clean, corrupt):
     return values
 
 
-def least_seconds(model, clean):
-    """Of the matrix products that no exact sweep can spare, at the speed of one large product.
+def profile(model, clean, corrupt, seconds):
+    """The sweep's matrix products beside the fewest possible, and their share of its time.
 
-    A patched head needs its own layer's MLP and all later layers but the last at every position.
+    A patched head needs its own layer's MLP, and all later layers but the last, at every position.
+    Each game is also run once.
     """
-    cfg, rng = model.cfg, torch.Generator().manual_seed(0)
-    mlp, n = 2 * cfg.d_model * cfg.d_mlp, cfg.n_layers - 1
-    layer = mlp + 4 * cfg.d_model**2 + cfg.d_model * clean.shape[1]
-    products = cfg.n_heads * clean.numel() * (n * mlp + n * (n - 1) // 2 * layer)
-    a, b = torch.randn(2, 1024, 1024, generator=rng)
+    cfg, n = model.cfg, model.cfg.n_layers - 1
+    mlp = 2 * cfg.d_model * cfg.d_mlp
+    layer = mlp + 4 * cfg.d_model**2
+    per_token = cfg.n_heads * (n * mlp + n * (n - 1) // 2 * layer) + 2 * cfg.n_layers * layer
+    with FlopCounterMode(display=False) as counter:
+        with_mwi(model, clean, corrupt)
+    done, (a, b) = counter.get_total_flops(), torch.ones(2, 1024, 1024)
     began = time.process_time()
-    for _ in range(20):
+    for _ in range(50):
         a @ b
-    return products / (20 * 1024**3) * (time.process_time() - began)
+    busy = done / (100 * 1024**3) * (time.process_time() - began) / seconds
+    print(
+        f"the least arithmetic is {2 * per_token * clean.numel() / done:.0%} of mwi's, which at "
+        f"the speed of a large product would take {busy:.0%} of its time"
+    )
 
 
 def with_mwi(model, clean, corrupt):
@@ -109,11 +117,8 @@ def main(*names):
                 f"{seconds / our_seconds:4.1f} times mwi  gap {(values - ours).abs().max():.0e}",
                 flush=True,
             )
-        if name == "othello":
-            print(
-                f"the least arithmetic takes {least_seconds(model, clean) / our_seconds:.0%} of "
-                "mwi's time"
-            )
+            if (name, arm) == ("othello", "mwi"):
+                profile(model, clean, corrupt, seconds)
 
 
 if __name__ == "__main__":

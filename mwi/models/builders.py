@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 
 def _relu2(x: Tensor) -> Tensor:
-    return x.relu().square()
+    positive = x.relu()
+    return positive.square() if x.requires_grad else positive.mul_(positive)
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

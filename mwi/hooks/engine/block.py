@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -59,6 +60,10 @@ class Block:
         self.steps: dict[str, Step] = {
             site: (function or _same, tuple(given)) for site, (function, *given) in steps.items()
         }
+        uses = Counter(
+            x for site, (_, given) in self.steps.items() if site != "pattern" for x in given
+        )
+        self.used_again = {site for site, count in uses.items() if count > 1}
 
     def state(self, **known: Tensor | None) -> State:
         """Give `at`, a place in each game, if the queries are not those of the last positions."""
@@ -86,7 +91,8 @@ class Block:
         """The matrix and the bias that give some heads their `"q"`, `"k"` or `"v"`."""
         own: Projection = getattr(self.parts, part)
         n = self.n_heads if part == "q" else self.n_shared
-        rows = torch.as_tensor(heads) * n // self.n_heads
+        rows: Any = torch.as_tensor(heads) * n // self.n_heads
+        rows = slice(None) if len(rows) == n == self.n_heads else rows  # which spares a copy
         return own.matrix.unflatten(1, (n, -1)).transpose(0, 1)[rows], own.bias.view(n, -1)[rows]
 
     def written(self, z: Heads, heads: slice = slice(None)) -> Float[Tensor, "game pos head d"]:
@@ -116,6 +122,20 @@ class State(dict[str, Any]):
     def __missing__(self, site: str) -> Tensor:
         function, given = self.block.steps[site]
         self[site] = found = function(*(self[name] for name in given))
+        return found
+
+    def spent(self, site: str = "resid_post") -> Tensor:
+        """The same as `self[site]`, for a run of which nothing else is kept and no gradient taken.
+
+        It forgets what it has used and writes over the terms of sums, and so stays in the cache.
+        """
+        if site in self:
+            return self[site] if site in self.block.used_again else self.pop(site)
+        function, given = self.block.steps[site]
+        inputs = [self.spent(name) for name in given]
+        found = inputs[1].add_(inputs[0]) if function is torch.add else function(*inputs)
+        if site in self.block.used_again:
+            self[site] = found
         return found
 
     def only(self, sites: Iterable[str]) -> State:

@@ -71,13 +71,13 @@ def resume(
         }
         if at is not None and not later:
             joined = {site: _at(acts, at) for site, acts in joined.items()}
-        x = state.block.state(**joined)["resid_post"]
+        x = state.block.state(**joined).spent()
     for layer, block in enumerate(later if at is None else later[:-1], first):
         onward = block.state(resid_pre=x)
         if earlier and start:
             for part, old in zip("kv", earlier.keys_and_values[layer], strict=True):
                 onward[part] = _after(old, start, onward[part])
-        x = onward["resid_post"]
+        x = onward.spent()
     if earlier and start:
         x = _after(earlier.last_output if at is None else earlier.last_input, start, x)
     logits = engine.logits(_finished(later[-1], x, at) if later and at is not None else x)
@@ -97,7 +97,7 @@ def _carried(state: State, kind: str, new: Tensor) -> State:
             change = (new - state[kind]).flatten(2)
             used = change.flatten(0, 1).any(0).nonzero()[:, 0].tolist() or [0]
             rows = slice(used[0], used[-1] + 1)
-            kind, new = total, state[total] + change[..., rows] @ projection.matrix[rows]
+            kind, new = total, (change[..., rows] @ projection.matrix[rows]).add_(state[total])
     return state.edited(kind, new)
 
 

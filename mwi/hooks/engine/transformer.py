@@ -42,7 +42,10 @@ class Transformer:
             x = state["resid_post"]
 
     def last_stream(self, tokens: Int[Tensor, "game pos"]) -> Stream:
-        return next(islice(self.states(tokens), len(self.blocks) - 1, None))["resid_post"]
+        x = self.embedded(tokens)
+        for block in self.blocks:
+            x = block.state(resid_pre=x).spent()
+        return x
 
     @tool
     def read(self, tokens: Int[Tensor, "game pos"], kind: str, layers: list[int]) -> list[Tensor]:

@@ -155,7 +155,7 @@ def test_the_areas_are_those_of_the_curves(small, edges):
     assert curve.cpr == pytest.approx(np.trapezoid(signed["value"], signed["size"]))
     assert curve.cmd == pytest.approx(np.trapezoid(abs(1 - by_size["value"]), by_size["size"]))
     tenth = mwi.faithfulness(small, edges.top(len(edges.edges) // 10), CLEAN, CORRUPT, last)
-    close(tenth.df["value"], curve.df.query("size == 0.1")["value"].iloc[[0, 2]])
+    close(tenth.value, curve.df.query("size == 0.1")["value"].iloc[0])
 
 
 def test_a_circuit_is_stored_in_the_json_of_mib(edges, tmp_path):
