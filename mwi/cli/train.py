@@ -31,6 +31,7 @@ _OF_A_MODEL = (
     "device",
     "half",
     "test_games",
+    "keep",
 )
 _OF_A_SYSTEM = ("ignore_events", "mean", "deviation", "signed")
 
@@ -56,10 +57,11 @@ def add_flags(add: AddFlag) -> None:
     )
     add("--seed", type=int, default=0, metavar="N", help="(%(default)s)")
     add("--out", type=path, metavar="DIR", help="(runs/WORLD-PRESET, or runs/RESERVOIR-TASK)")
-    add("--init", metavar="MODEL", help="go on from these weights, with another seed")
+    add("--init", metavar="MODEL", help="go on from these weights, with a new seed")
     add("--rate", type=float, metavar="X", help="multiply the learning rates (1)")
     add("--device", help="such as cpu or cuda:1 (a GPU if there is one)")
     add("--test-games", type=whole_number, metavar="N", help="held out, for the card (1000)")
+    add("--keep", type=whole_number, metavar="N", help="store checkpoints at N steps of the run")
     add("--half", action="store_true", help="store the weights in half precision")
     add("--reservoir", metavar="NAME", help="for an agent: a built-in name, or an SBML file")
     add("--task", metavar="ID", help="and a gymnasium id, such as CartPole-v1")
@@ -119,7 +121,7 @@ def _agent(args: argparse.Namespace) -> Output:
 def _model(args: argparse.Namespace) -> Output:
     world, args.preset = mwi.world(args.world), args.preset or "laptop"
     out = args.out or Path("runs", f"{world.name}-{args.preset}".replace(":", "_"))
-    given = ("preset", "steps", "seed", "init", "device", "half", "rate", "test_games")
+    given = ("preset", "steps", "seed", "init", "device", "half", "rate", "test_games", "keep")
     options = {key: getattr(args, key) for key in given if getattr(args, key) is not None}
     games = None
     if args.games:

@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 CARD_FILE, WEIGHTS_FILE = "card.json", "model.safetensors"
+_KEPT = "steps"
 
 _CARD = Format(
     "mwi-model-card",
-    version=1,
+    version=2,
     fields={
         "world": str,
         "revision": int,
@@ -80,6 +81,17 @@ def read(folder: Path) -> Checkpoint:
     if cfg.n_layers > len(shapes) or cfg.shapes() != shapes:
         raise ValueError(f"{folder / CARD_FILE} is damaged: its config does not fit the weights")
     return Checkpoint(card, cfg, weights)
+
+
+def step_folder(run: Path, step: int) -> Path:
+    """Where a run keeps the checkpoint of a step on its way."""
+    return run / _KEPT / f"{step:07d}"
+
+
+def kept(run: Path) -> dict[int, Path]:
+    """The checkpoints that a run has kept so far on its way, in the order of their steps."""
+    folders = (card.parent for card in (run / _KEPT).glob(f"*/{CARD_FILE}"))
+    return dict(sorted((int(each.name), each) for each in folders if each.name.isdecimal()))
 
 
 def _expand(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

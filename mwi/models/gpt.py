@@ -82,6 +82,8 @@ def _block(
     q, k, v = qkv.unflatten(2, (3, cfg.n_heads, -1)).permute(2, 0, 3, 1, 4)
     z = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
     x = x + F.linear(z, w["attn.W_O"].flatten(0, 1).T, w.get("attn.b_O"))
+    if not cfg.d_mlp:
+        return x
 
     hidden = F.linear(_normalise(x, w, "ln2", cfg), w["mlp.W_in"].T, w["mlp.b_in"])
     return x + F.linear(ACTIVATIONS[cfg.act_fn](hidden), w["mlp.W_out"].T, w.get("mlp.b_out"))

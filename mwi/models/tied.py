@@ -31,10 +31,10 @@ def _block(
     fourier: Float[Tensor, "8 8"],
     n_heads: int,
 ) -> Float[Tensor, "game pos d"]:
-    """One layer. `weights` holds the signs and then the plane of q, k, v, out, up and down."""
-    *qkv, out, up, down = [
-        torch.block_diag(*weights[i], weights[i + 1], weights[i + 1]) for i in range(0, 12, 2)
-    ]
+    """One layer. `weights` holds the signs and then the plane of q, k, v, out and any MLP's two."""
+    pairs = zip(weights[::2], weights[1::2], strict=True)
+    matrices = [torch.block_diag(*signs, plane, plane) for signs, plane in pairs]
+    qkv, (out, *mlp) = matrices[:3], matrices[3:]
     # Each head reads every component, so a symmetry leaves its pattern as it was.
     seen = _normalise(x)
     q, k, v = (
@@ -42,8 +42,11 @@ def _block(
     )
     z = F.scaled_dot_product_attention(q, k, v, is_causal=True)
     x = x + z.permute(0, 2, 3, 1).flatten(2) @ out
+    if not mlp:
+        return x
 
     # The nonlinearity acts in the plain basis, where a symmetry only permutes the neurons.
+    up, down = mlp
     hidden = change_basis(_normalise(x) @ up, fourier.T) + bias.repeat(ORDER)
     return x + change_basis(hidden.relu().square(), fourier) @ down
 
@@ -103,9 +106,11 @@ class TiedGPT(nn.Module):
 
         self.q, self.k, self.v = (TiedLinear(n, d, d, rng) for _ in range(3))
         self.out = TiedLinear(n, d, d, None)
-        self.up = TiedLinear(n, d, cfg.d_mlp, rng)
-        self.down = TiedLinear(n, cfg.d_mlp, d, None)
-        self.bias = nn.Parameter(torch.zeros(n, cfg.d_mlp // ORDER))
+        self.bias = torch.zeros(n, cfg.d_mlp // ORDER)
+        if cfg.d_mlp:
+            self.up = TiedLinear(n, d, cfg.d_mlp, rng)
+            self.down = TiedLinear(n, cfg.d_mlp, d, None)
+            self.bias = nn.Parameter(self.bias)
 
     def matrices(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if "." in name}
@@ -153,10 +158,13 @@ class TiedGPT(nn.Module):
             block = {
                 **{f"attn.W_{part}": w for part, w in zip("QKV", qkv, strict=True)},
                 "attn.W_O": rearrange(self.out.dense(layer), "(c h) d -> h c d", h=h),
-                "mlp.W_in": self.up.dense(layer),
-                "mlp.b_in": self.bias[layer].repeat(ORDER),
-                "mlp.W_out": self.down.dense(layer),
             }
+            if self.cfg.d_mlp:
+                block |= {
+                    "mlp.W_in": self.up.dense(layer),
+                    "mlp.b_in": self.bias[layer].repeat(ORDER),
+                    "mlp.W_out": self.down.dense(layer),
+                }
             weights |= {f"blocks.{layer}.{name}": weight for name, weight in block.items()}
         return {name: weight.cpu().contiguous() for name, weight in weights.items()}
 
@@ -173,6 +181,7 @@ class TiedGPT(nn.Module):
             for linear, part in zip((self.q, self.k, self.v), "QKV", strict=True):
                 linear.set_dense(layer, rearrange(weights[f"{attn}.W_{part}"], "h d c -> d (c h)"))
             self.out.set_dense(layer, rearrange(weights[f"{attn}.W_O"], "h c d -> (c h) d"))
-            self.up.set_dense(layer, weights[f"{mlp}.W_in"])
-            self.down.set_dense(layer, weights[f"{mlp}.W_out"])
-            self.bias[layer] = weights[f"{mlp}.b_in"][: self.bias.shape[1]]
+            if self.cfg.d_mlp:
+                self.up.set_dense(layer, weights[f"{mlp}.W_in"])
+                self.down.set_dense(layer, weights[f"{mlp}.W_out"])
+                self.bias[layer] = weights[f"{mlp}.b_in"][: self.bias.shape[1]]

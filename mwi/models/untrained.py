@@ -29,8 +29,9 @@ def with_the_same_priors(card: Mapping[str, Any], seed: int) -> Checkpoint | Non
     if card["tied"]:
         model = TiedGPT(cfg, torch.from_numpy(world.token_symmetries()), rng)
         # Training starts these at zero. Left so, the control would see only its last token.
-        for weight in (*model.out.parameters(), *model.down.parameters()):
-            weight.data.normal_(std=weight.shape[-2] ** -0.5, generator=rng)
+        for name, weight in model.matrices().items():
+            if name.startswith(("out.", "down.")):
+                weight.data.normal_(std=weight.shape[-2] ** -0.5, generator=rng)
         model.unembed.data.normal_(generator=rng)
     else:
         model = PlainGPT(cfg, rng, world.token_parts())

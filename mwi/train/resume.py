@@ -75,8 +75,10 @@ class RunFolder:
         self._due = began + max(_SECONDS_BETWEEN_SNAPSHOTS, 100 * (time.monotonic() - began))
 
     def remove_snapshot(self) -> None:
-        for leftover in self.path.glob(f"*{SNAPSHOT_FILE}*"):  # with any draft that a kill left
-            leftover.unlink()
+        """Remove the snapshot, and any draft of it that a kill left, but no copy of the user's."""
+        drafts = self.path.glob(f".{SNAPSHOT_FILE}.{'[0-9a-f]' * 8}.part")
+        for own in (self.path / SNAPSHOT_FILE, *drafts):
+            own.unlink(missing_ok=True)
 
 
 def progress_bar(title: str, total: int, done: int, **options: Any) -> tqdm:

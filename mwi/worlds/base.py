@@ -347,6 +347,14 @@ class World(ABC):
         """
         return {}
 
+    def definition(self) -> dict[str, Any] | None:
+        """The rules as JSON, for a world that mwi can make again from a model's card alone.
+
+        Composed variants of Othello and hidden Markov worlds have one. A run does not resume
+        under another definition.
+        """
+        return None
+
     def card_fields(self) -> dict[str, Any]:
         """What a model's card should record of the rules beyond the world's name, as JSON."""
         return {}

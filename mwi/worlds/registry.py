@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import partial
 from pkgutil import resolve_name
@@ -73,6 +73,16 @@ def find(name: str | None) -> World | None:
         return None if name is None else world(name)
     except ValueError:
         return None
+
+
+def of_card(card: Mapping[str, Any]) -> World | None:
+    """The world that a model was trained on, or None if it is not known here."""
+    return find(card.get("world"))
+
+
+def is_built_in(made: World) -> bool:
+    """Whether the world's name leads to it in any process."""
+    return type(made).__module__.startswith("mwi.") and made.name not in registered
 
 
 def register_world(name: str, factory: Callable[[], World]) -> None:

@@ -145,7 +145,7 @@ def other_config(folder, **changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: edit_card(f, format_version=2), "card.json has format version 2.*upgrade mwi"),
+        (lambda f: edit_card(f, format_version=3), "card.json has format version 3.*upgrade mwi"),
         (lambda f: edit_card(f, format="other"), "card.json is not an mwi-model-card"),
         (lambda f: edit_card(f, world=None), "card.json is damaged: 'world'"),
         (lambda f: edit_card(f, fingerprint="0"), "not the model that card.json describes"),

@@ -1,10 +1,12 @@
-"""What a finished run says about itself."""
+"""What a run's checkpoint says about itself."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
+
+from torch import nn
 
 from mwi import inputs
 from mwi.evaluation import METRICS, evaluate
@@ -17,6 +19,7 @@ _EARLIER = "In an earlier stage: "
 
 def describe(
     trainer: Trainer,
+    stored: nn.Module,
     held_out: Episodes | None,
     n_games: int,
     earlier: Sequence[str],
@@ -25,21 +28,24 @@ def describe(
 ) -> dict[str, Any]:
     """The model's shape, what its training cost, its held-out scores, and the recipe's priors.
 
-    `held_out` stand in for fresh games. `earlier` are the notes of the stage before.
+    `stored` is the model as it will be read back. `held_out` stand in for fresh games, and
+    `earlier` are the notes of the stage before.
     """
     recipe, world = trainer.recipe, trainer.world
     games = world.sample(n_games, TEST_SEED) if held_out is None else held_out[:n_games]
-    scores = evaluate(trainer.model, inputs.cut(games, world.n_ctx))
+    scores = evaluate(stored, inputs.cut(games, world.n_ctx))
+    steps = range(trainer.steps_done)
     names = [*METRICS, "loss"] if world.probs_hold_for(games) else ["loss"]
     intervals = {
         name: [round(end, 5) for end in scores.intervals[name]] for name in names if len(games) > 1
     }
     return {
         **world.card_fields(),
+        "step": trainer.steps_done,
         "config": asdict(trainer.model.cfg),
         "tied": trainer.tied,
         "training": {
-            "games": sum(recipe._batch_shape(step, world.n_ctx)[1] for step in range(recipe.steps)),
+            "games": sum(recipe._batch_shape(step, world.n_ctx)[1] for step in steps),
             "seconds": round(wall),
             "cpu_seconds": round(cpu),
             "device": trainer.device.type,

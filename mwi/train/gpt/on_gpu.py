@@ -85,14 +85,8 @@ class OnGpu:
     @contextmanager
     def _accelerated(self) -> Iterator[Any]:
         """The model is fast only inside the block, so that it is scored in full precision."""
-        model, block, exactness = (
-            self._model,
-            self._model.block,
-            torch.get_float32_matmul_precision(),
-        )
+        model, block = self._model, self._model.block
         model.block, model.precision = self._compiled(block), self._how.precision
-        if self._how.precision and self._device.type == "cuda":
-            torch.set_float32_matmul_precision("high")
         try:
             if distributed.size() == 1:
                 yield model
@@ -100,8 +94,6 @@ class OnGpu:
                 yield DistributedDataParallel(model, broadcast_buffers=False)
         finally:
             model.block, model.precision = block, None
-            if torch.get_float32_matmul_precision() != exactness:
-                torch.set_float32_matmul_precision(exactness)
 
     def _drawn_ahead(self, steps: range) -> Generator[list[Tensor], None, None]:
         pool = ThreadPoolExecutor(min(_DRAWING_THREADS, os.cpu_count() or 1))

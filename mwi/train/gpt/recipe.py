@@ -32,7 +32,7 @@ class Recipe:
         n_layers: The number of layers.
         n_heads: The number of attention heads in a layer.
         d_model: The width of the residual stream.
-        d_mlp: The number of neurons in an MLP.
+        d_mlp: The number of neurons in an MLP, or 0 for a model of attention alone.
         tied: Build the board's symmetries into the weights, where the world has them. The
             activation is then always `"relu2"`.
         tied_across_tokens: Tie them also where tokens name the squares in several ways, as in
@@ -99,8 +99,9 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for name in _COUNTS:
-            if not isinstance(value := getattr(self, name), int) or value < 1:
-                raise ValueError(f"{name} is {value!r}; it must be a whole number, 1 or more")
+            least = 0 if name == "d_mlp" else 1
+            if not isinstance(value := getattr(self, name), int) or value < least:
+                raise ValueError(f"{name} is {value!r}; it must be a whole number, {least} or more")
         for name in (*_SHARES, *_AMOUNTS):
             value, most = getattr(self, name), 1 if name in _SHARES else math.inf
             if not (isinstance(value, Real) and 0 <= float(value) <= most and value != math.inf):
@@ -174,8 +175,10 @@ PRESETS = {
     "laptop": Recipe(30_000, 16),
     # An ordinary GPT on uniform games, for a GPU: no tying, no chosen games, no weighted moves.
     "plain": Recipe(
-        12_000,
+        31_400,
         1024,
+        d_model=512,
+        d_mlp=1024,
         tied=False,
         activation="gelu",
         muon_rate=0.01,

@@ -7,6 +7,7 @@ import math
 import os
 import shlex
 import time
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -18,16 +19,17 @@ from mwi import inputs
 from mwi.models import checkpoint
 from mwi.models.catalogue import locate
 from mwi.store import Format, check_writable
-from mwi.train.gpt import distributed, recorded
+from mwi.train.gpt import distributed, recorded, stages
 from mwi.train.gpt.card import describe
 from mwi.train.gpt.recipe import Recipe
-from mwi.train.gpt.trainer import Trainer
+from mwi.train.gpt.trainer import Trainer, build
 from mwi.train.resume import RunFolder, Settings, progress_bar
 from mwi.worlds import registry
 from mwi.worlds.base import Episodes, World
 
 _SNAPSHOT = Format("mwi-training-state", version=1, fields={"run": dict, "seconds": list})
 _DEFAULT_PRESET = "laptop"
+_MOST_KEPT = 1000
 
 
 def train_model(
@@ -44,6 +46,7 @@ def train_model(
     games: Episodes | None = None,
     recipe: Recipe | None = None,
     test_games: int = 1000,
+    keep: int | None = None,
 ) -> dict[str, Any]:
     """Train a GPT to predict a world's next token, and store it as a checkpoint for `load`.
 
@@ -57,14 +60,16 @@ def train_model(
             an hour or two, and `"plain"` is an ordinary GPT for a GPU.
         steps: The number of steps, in place of the recipe's.
         seed: Of the first weights and of the games.
-        init: A shipped name or a checkpoint of the same shape, whose weights to go on from. It
-            needs another `seed` than that run's, or the games would repeat.
+        init: Any checkpoint of the same shape and vocabulary, whose weights to go on from. It needs
+            a `seed` that none of that model's stages had, or the games would repeat.
         device: Such as `"cpu"` or `"cuda:1"`. The default is a GPU if torch sees one.
         half: Store the weights in half precision. The card then scores the rounded weights.
         rate: A factor on the recipe's learning rates.
         games: Recorded games to train on, in place of fresh ones. A tenth of them are held out.
         recipe: A `Recipe` of your own, in place of `preset`.
         test_games: How many held-out games the card's scores are measured on.
+        keep: Store checkpoints at this many steps, from 0 to the last and closer together early
+            on, for `over_training`. They go in `out/steps`, and keeping them changes no weight.
 
     Returns:
         The model's card: a dict of its recipe, its held-out `metrics` and the priors that it has.
@@ -85,12 +90,16 @@ def train_model(
         fitted, held_out = recorded.split(games, world)
         recipe = recorded.fitted_to(recipe, fitted, steps or (given.steps if given else None))
     start = None if init is None else checkpoint.read(locate(init))
+    pauses = kept_steps(keep, recipe.steps)[:-1]
     run = {
         "world": world.name,
         "seed": seed,
         "recipe": json.loads(json.dumps(asdict(recipe))),  # as it will read back
         "init": start and start.card["fingerprint"],
-    } | ({} if games is None else {"games": recorded.digest(games)})
+    }
+    digest = None if games is None else recorded.digest(games)
+    optional = {"games": digest, "keep": keep, "definition": world.definition()}
+    run |= {key: value for key, value in optional.items() if value is not None}
     folder = RunFolder(out := Path(out).expanduser(), _SNAPSHOT, run, _compared)
     if (out / checkpoint.CARD_FILE).exists():
         card = checkpoint.read(out).card
@@ -100,30 +109,45 @@ def train_model(
 
     options: dict[str, Any] = {"recipe": given} if given else {"preset": preset}
     options |= {"steps": recipe.steps, "seed": seed, "half": half, "rate": rate, "init": init}
-    origin = {"revision": 1, "command": _command(world, options, games is not None)}
-    if start is not None:
-        earlier = [*start.card.get("earlier_commands", []), start.card.get("command")]
-        origin |= {"revision": start.card["revision"] + 1, "earlier_commands": earlier}
+    options |= {} if keep is None else {"keep": keep}
+    origin = stages.origin(start, world, seed)
+    origin["command"] = _command(world, options, games is not None)
+
+    def store(path: Path, seconds: list[float]) -> None:
+        weights = {
+            key: w.half().float() if half else w for key, w in trainer.model.export().items()
+        }
+        as_stored = checkpoint.Checkpoint({"tied": trainer.tied}, trainer.model.cfg, weights)
+        scored = build(recipe, world, seed, start=as_stored).to(trainer.device)
+        notes = start.card["notes"] if start else []
+        card = describe(trainer, scored, held_out, test_games, notes, *seconds)
+        checkpoint.write(path, weights, run | origin | card, half=half)
 
     name = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
     with ExitStack() as held:
         own_device = held.enter_context(distributed.joined(inputs.usable_device(name, "train")))
         # Bad settings are refused here, before the lock makes a folder.
-        trainer = Trainer(recipe, world, seed, own_device, fitted)
-        if start is not None:
-            _go_on_from(start, trainer)
+        trainer = Trainer(recipe, world, seed, own_device, fitted, start=start)
         if distributed.leads():
             held.enter_context(folder.locked())
         if (out / checkpoint.CARD_FILE).exists():  # another process has just finished
             folder.require_same_run(card := checkpoint.read_card(out))
             return card
-        seconds = _train(trainer, folder)
+        seconds = _train(trainer, folder, pauses, store)
         if distributed.leads():
-            weights, notes = _as_stored(trainer, half), start.card["notes"] if start else []
-            card = run | origin | describe(trainer, held_out, test_games, notes, *seconds)
-            checkpoint.write(out, weights, card, half=half)
+            store(out, seconds)
             folder.remove_snapshot()
     return checkpoint.read_card(out)
+
+
+def kept_steps(keep: int | None, steps: int) -> list[int]:
+    """`keep` different steps from 0 to the last, whose gaps grow at an even pace."""
+    if keep is None:
+        return []
+    most = min(steps + 1, _MOST_KEPT)
+    if not isinstance(keep, int) or not 2 <= keep <= most:
+        raise ValueError(f"keep is {keep!r}; a run of {steps:,} steps keeps 2 to {most:,} of them")
+    return [i + round((steps - keep + 1) * (i / (keep - 1)) ** 2) for i in range(keep)]
 
 
 def _recipe(
@@ -148,7 +172,7 @@ def _recipe(
 def _command(world: World, options: dict[str, Any], on_given_games: bool) -> str:
     """A shell command where one can say it all, and otherwise the Python call."""
     init = options["init"] and str(options["init"])
-    built_in = type(world).__module__.startswith("mwi.") and world.name not in registry.registered
+    built_in = registry.is_built_in(world)
     if "recipe" in options or not built_in:
         arguments = [repr(world.name) if built_in else "world", "out"]
         arguments += [f"{key}={value!r}" for key, value in (options | {"init": init}).items()]
@@ -160,6 +184,8 @@ def _command(world: World, options: dict[str, Any], on_given_games: bool) -> str
         words += ["--half"]
     if options["rate"] != 1:
         words += ["--rate", str(options["rate"])]
+    if "keep" in options:
+        words += ["--keep", str(options["keep"])]
     if on_given_games:
         words += ["--games", "GAMES"]
     return shlex.join([*words, "--init", init] if init else words)
@@ -168,28 +194,19 @@ def _command(world: World, options: dict[str, Any], on_given_games: bool) -> str
 def _compared(run: Settings) -> Settings:
     """A setting that a stored run does not mention had its default."""
     recipe = {field.name: field.default for field in fields(Recipe)} | run["recipe"]
-    return {key: run.get(key) for key in ("world", "seed", "init", "games")} | recipe
+    keys = ("world", "definition", "seed", "init", "games", "keep")
+    return {key: run.get(key) for key in keys} | recipe
 
 
-def _as_stored(trainer: Trainer, half: bool) -> dict[str, torch.Tensor]:
-    """Rounding reaches the trainer's model too, so that the card scores what is stored."""
-    weights = trainer.model.export()
-    if half:
-        weights = {name: weight.half().float() for name, weight in weights.items()}
-        trainer.model.restore(weights)
-    return weights
-
-
-def _go_on_from(start: checkpoint.Checkpoint, trainer: Trainer) -> None:
-    if (start.cfg, start.card["tied"]) != (trainer.model.cfg, trainer.tied):
-        raise ValueError(f"cannot go on from {start.cfg}: this run needs {trainer.model.cfg}")
-    if start.card["seed"] == trainer.seed:
-        raise ValueError(f"seed {trainer.seed} would repeat the games of that run; use another")
-    trainer.model.restore(start.weights)
-
-
-def _train(trainer: Trainer, folder: RunFolder) -> list[float]:
+def _train(
+    trainer: Trainer,
+    folder: RunFolder,
+    pauses: Collection[int],
+    store: Callable[[Path, list[float]], None],
+) -> list[float]:
     """Take the steps that remain, and return the wall and CPU seconds of all steps and ranks."""
+    for kept in checkpoint.kept(folder.path).values():
+        folder.require_same_run(checkpoint.read_card(kept))
     seconds = [0.0, 0.0]
     if snapshot := folder.restore():
         trainer.load_state(snapshot[0])
@@ -202,14 +219,18 @@ def _train(trainer: Trainer, folder: RunFolder) -> list[float]:
     wall, cpu = time.monotonic() - seconds[0], time.process_time()
     cpu_before = seconds[1]
     steps, leads, recent = trainer.recipe.steps, distributed.leads(), None
+    if leads and pauses and not trainer.steps_done:
+        store(checkpoint.step_folder(folder.path, 0), seconds)
     with progress_bar(trainer.world.name, steps, trainer.steps_done, disable=not leads) as bar:
-        for losses in trainer.steps():
+        for losses in trainer.steps(pauses):
             for loss in losses:
                 recent = loss if recent is None else 0.98 * recent + 0.02 * loss
             bar.set_postfix(loss=f"{recent:.4f}", refresh=False)
             bar.update(len(losses))
             cpu_since = distributed.total(time.process_time() - cpu, trainer.device)
+            seconds = [time.monotonic() - wall, cpu_before + cpu_since]
+            if leads and trainer.steps_done in pauses:  # before any snapshot that is past it
+                store(checkpoint.step_folder(folder.path, trainer.steps_done), seconds)
             if leads and (folder.due or trainer.steps_done == steps):
-                seconds = [time.monotonic() - wall, cpu_before + cpu_since]
                 folder.save(trainer.state(), seconds=seconds)
     return seconds

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mwi.models.checkpoint import Checkpoint
 from mwi.models.config import Config
 from mwi.models.gpt import PlainGPT
 from mwi.models.tied import TiedGPT
@@ -25,8 +27,19 @@ from mwi.worlds.base import Episodes, World
 MAX_SEED = 2**30 - 1
 
 
-def build(recipe: Recipe, world: World, seed: int, *, kernels: bool = True) -> TiedGPT | PlainGPT:
-    """The model that a run starts from."""
+def build(
+    recipe: Recipe,
+    world: World,
+    seed: int,
+    *,
+    kernels: bool = True,
+    start: Checkpoint | None = None,
+) -> TiedGPT | PlainGPT:
+    """The model that a run starts from: with random weights, or with those of `start`.
+
+    A start keeps its own activation and norm. It stays tied only if its weights are tied in the
+    way that this recipe and world would tie them, as any other tying would change them.
+    """
     images = world.token_symmetries() if recipe.tied else None
     if images is not None and len(images) > 1 and not recipe.tied_across_tokens:
         images = None
@@ -35,10 +48,28 @@ def build(recipe: Recipe, world: World, seed: int, *, kernels: bool = True) -> T
     shape = (recipe.n_layers, recipe.n_heads, recipe.d_model, recipe.d_mlp)
     norm = "RMSPre" if images is not None else "LNPre" if recipe.folded else "LN"
     cfg = Config(*shape, len(world.vocab), world.n_ctx, recipe.activation, norm)
+    if start is not None:
+        own = start.cfg
+        if own != replace(cfg, act_fn=own.act_fn, normalization_type=own.normalization_type):
+            raise ValueError(f"cannot go on from {own}: this run needs the sizes of {cfg}")
+        cfg, images = own, images if start.card["tied"] else None
+
     rng = torch.Generator().manual_seed(seed)
-    if images is None:
-        return PlainGPT(cfg, rng, world.token_parts())
-    return (KernelGPT if kernels else TiedGPT)(cfg, torch.from_numpy(images), rng)
+    if images is not None:
+        tied = (KernelGPT if kernels else TiedGPT)(cfg, torch.from_numpy(images), rng)
+        if start is None or _takes(tied, start.weights):
+            return tied
+    plain = PlainGPT(cfg, rng, world.token_parts())
+    if start is not None:
+        plain.restore(start.weights)
+    return plain
+
+
+def _takes(model: TiedGPT, weights: Mapping[str, Tensor]) -> bool:
+    """Give the model these weights, and say whether it holds them to within half precision."""
+    model.restore(weights)
+    held = model.export()
+    return all((held[name] - w).norm() <= 2e-3 * w.norm() for name, w in weights.items())
 
 
 class Trainer:
@@ -55,13 +86,14 @@ class Trainer:
         device: torch.device,
         recorded: Episodes | None = None,
         *,
+        start: Checkpoint | None = None,
         acceleration: Acceleration | None = None,
     ) -> None:
         if not isinstance(seed, int) or not 0 <= seed <= MAX_SEED:
             raise ValueError(f"the seed is {seed!r}; use a whole number from 0 to {MAX_SEED}")
         how = acceleration or (None if device.type == "cpu" else Acceleration.best_on(device))
         self.recipe, self.world, self.seed, self.device = recipe, world, seed, device
-        self.model = build(recipe, world, seed, kernels=how is None).to(device)
+        self.model = build(recipe, world, seed, kernels=how is None, start=start).to(device)
         self.tied = isinstance(self.model, TiedGPT)
         self.recorded, self.steps_done = recorded, 0
         batches = Batches(recipe, world, seed, recorded)
@@ -85,10 +117,11 @@ class Trainer:
             else torch.optim.AdamW([*matrices.values()], weight_decay=recipe.weight_decay, **adam),
         ]
 
-    def steps(self) -> Iterator[list[float]]:
+    def steps(self, pauses: Collection[int] = ()) -> Iterator[list[float]]:
         """Train to the end of the recipe, now and then yielding the latest steps' losses.
 
-        Reading a loss makes the CPU wait for a GPU, so there that is done only every few steps.
+        Reading a loss makes the CPU wait for a GPU, so there that is done only every few steps,
+        and whenever the number of steps done is one of `pauses`.
         """
         recipe, weights, unread = self.recipe, list(self.model.parameters()), []
         with closing(self.path.losses(range(self.steps_done, recipe.steps))) as losses:
@@ -100,10 +133,8 @@ class Trainer:
                     optimizer.step()
                 self.steps_done += 1
                 unread.append(loss)
-                if (
-                    len(unread) == self.path.steps_between_reports
-                    or self.steps_done == recipe.steps
-                ):
+                due = len(unread) == self.path.steps_between_reports
+                if due or self.steps_done == recipe.steps or self.steps_done in pauses:
                     yield self._finite(distributed.summed([torch.stack(unread)])[0].tolist())
                     unread = []
 

@@ -255,7 +255,7 @@ class Othello(BoardWorld):
         if settings["optimizer"] == "muon":
             notes.append(
                 "MetaOthello's models have width 512, GELU, LayerNorm and AdamW. This has width "
-                "{d_model}, {activation}, {normalization_type} and Muon.".format_map(settings)
+                "{d_model}, {act_fn}, {normalization_type} and Muon.".format_map(settings)
             )
         if share := settings["telling_share"]:
             notes.append(

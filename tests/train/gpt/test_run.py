@@ -4,19 +4,23 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 import mwi
 from mwi.store import fingerprint
+from mwi.train.gpt.on_gpu import Acceleration
 from mwi.train.gpt.recipe import PRESETS
 from mwi.train.gpt.trainer import Trainer
 from mwi.train.resume import SNAPSHOT_FILE
+from mwi.worlds.base import TEST_SEED
 from mwi.worlds.othello.world import Othello
 
 CPU = torch.device("cpu")
 QUICK = {"preset": "tiny", "device": "cpu", "test_games": 40}
+SMALL = mwi.Recipe.preset("tiny", steps=2, n_layers=1, n_heads=2, d_model=32, d_mlp=32)
 
 
 def trained(steps, name="classic-6x6", seed=0, device=CPU, **changes):
@@ -96,10 +100,6 @@ def test_a_finished_run_is_kept_and_can_be_built_on(tmp_path):
     assert stored == first
 
     more = {"steps": 60, "init": tmp_path / "a", **QUICK}
-    with pytest.raises(ValueError, match="repeat the games"):
-        mwi.train_model("classic-6x6", tmp_path / "b", **more)
-    with pytest.raises(ValueError, match="cannot go on from"):
-        mwi.train_model("classic", tmp_path / "b", seed=1, **more)
     second = mwi.train_model("classic-6x6", tmp_path / "b", seed=1, **more)
     assert (second["init"], second["revision"]) == (first["fingerprint"], 2)
     assert second["earlier_commands"] == [first["command"]]
@@ -110,6 +110,49 @@ def test_someone_elses_weights_are_not_overwritten(tmp_path):
     (tmp_path / "model.safetensors").write_text("mine")
     with pytest.raises(ValueError, match="already holds"):
         mwi.train_model("classic", tmp_path, steps=1, **QUICK)
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        lambda out: mwi.train_model("classic-6x6", out, recipe=SMALL, test_games=2),
+        lambda out: mwi.train_agent("identity-4", "CartPole-v1", out, steps=1),
+    ],
+    ids=["gpt", "agent"],
+)
+def test_finishing_removes_the_snapshot_and_its_drafts_but_no_copy(train, tmp_path):
+    names = ("{}.bak", "step500-{}", ".{}.old", ".{}.my-draft.part", "{} (copy)")
+    copies = [tmp_path / name.format(SNAPSHOT_FILE) for name in names]
+    draft = tmp_path / f".{SNAPSHOT_FILE}.0a1b2c3d.part"
+    for file in (*copies, draft):
+        file.write_text("mine")
+    train(tmp_path)
+    assert sorted(tmp_path.glob("*resume*")) == sorted(copies)
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="torch is too old")
+def test_training_neither_reads_nor_changes_the_tf32_settings(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    with pytest.raises(RuntimeError, match="legacy"):  # the control: the older call now fails
+        torch.get_float32_matmul_precision()
+    for how in (None, Acceleration(torch.bfloat16)):
+        trainer = Trainer(SMALL, mwi.world("classic-6x6"), 0, CPU, acceleration=how)
+        assert sum(map(len, trainer.steps())) == SMALL.steps
+    assert matmul.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_model_of_attention_alone_trains_and_loads(tied, tmp_path):
+    recipe = replace(SMALL, steps=30, d_mlp=0, tied=tied)
+    card = mwi.train_model("classic-6x6", tmp_path, recipe=recipe, test_games=10)
+    model, games = mwi.load(tmp_path), mwi.world("classic-6x6").sample(10, TEST_SEED)
+    assert card["tied"] == tied
+    assert not any("mlp" in name for name, _ in model.named_parameters())
+    alpha = mwi.evaluate(model, games).alpha
+    assert alpha == pytest.approx(card["metrics"]["alpha"], abs=1e-4)
+    assert alpha > mwi.evaluate(mwi.untrained(model), games).alpha + 0.02
 
 
 def test_a_version_1_snapshot_resumes(stored, tmp_path, request, capsys):

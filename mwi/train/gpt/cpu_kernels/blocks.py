@@ -56,7 +56,8 @@ class _Tape(NamedTuple):
 
 
 def supports(cfg: Config) -> bool:
-    return cfg.n_heads == WIDTH and not any(d % (ORDER * COLUMNS) for d in (cfg.d_model, cfg.d_mlp))
+    widths = (cfg.d_model, cfg.d_mlp)
+    return cfg.n_heads == WIDTH and all(d and d % (ORDER * COLUMNS) == 0 for d in widths)
 
 
 @kernel
