@@ -53,7 +53,7 @@ def world(name: str) -> Any:
         raise TypeError(f"a world's name is a string such as 'classic', not {name!r}")
     if name in registered:
         return _named(registered[name](), name)
-    if (model := re.fullmatch(r"(.+)-v\d+", name)) and _built_in(model[1]):
+    if (model := re.fullmatch(r"(.+)-(v\d+|plain)", name)) and _built_in(model[1]):
         raise ValueError(f"{name!r} is a name for a model; its world is {model[1]!r}")
     if built_in := _built_in(name):
         return built_in()

@@ -8,12 +8,12 @@ from pathlib import Path
 from mwi.hooks.probes import probe_files
 from mwi.hooks.probes.probe import Probe
 from mwi.models import checkpoint
-from mwi.models.catalogue import locate
+from mwi.models.catalogue import file_beside, locate
 from mwi.worlds import registry
 
 
 def probe_path(model: str | os.PathLike[str], label: str, variant: str | None = None) -> Path:
-    return locate(model) / ".".join(filter(None, [label, variant, "probe.safetensors"]))
+    return file_beside(model, ".".join(filter(None, [label, variant, "probe.safetensors"])))
 
 
 def load_probe(
@@ -22,8 +22,8 @@ def load_probe(
     """Load a probe that ships with a model, or one that was saved to a file.
 
     Args:
-        model: A shipped model's name or a checkpoint's folder. Without `label`, it is instead the
-            file that `Probe.save` wrote.
+        model: A shipped model's name, a checkpoint's folder, or `"hf://user/repo"` for such a
+            folder on the Hugging Face hub. Without `label`, it is the file that `Probe.save` wrote.
         label: What the probe reads. Every Othello model has `"board"`, and a mixture's also has
             `"posterior"`.
         variant: In a mixture, take the board probe that was fitted on this variant's games alone.
@@ -43,7 +43,7 @@ def load_probe(
         return Probe(**probe_files.read(path))
     card = checkpoint.read_card(locate(model))
     # A world of one variant has one board, whether or not it is asked for by name.
-    named, own = registry.find(variant), registry.find(card["world"])
+    named, own = registry.find(variant), registry.of_card(card)
     alone = named and own and named.includes_world(own)
     path = probe_path(model, label, None if alone else variant)
     if not path.is_file():

@@ -1,5 +1,8 @@
 """The path that a GPU takes, run on a CPU and held to the plain path's results."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +14,7 @@ from mwi.train.gpt.loss import unpacked
 from mwi.train.gpt.muon import Muon, orthogonalise
 from mwi.train.gpt.on_gpu import Acceleration
 from mwi.train.gpt.trainer import Trainer
+from mwi.train.resume import RunFolder
 from scripts import gpu
 from tests.dial import Dial
 
@@ -141,11 +145,39 @@ def test_a_gpu_at_full_speed_stays_close_and_never_waits():
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_the_stages_of_make_gpu_each_leave_a_model_and_are_not_repeated(tmp_path):
+def test_a_run_of_make_gpu_is_carried_elsewhere_and_resumed_there(tmp_path, monkeypatch):
     options = {"recipe": PLAIN, "device": "cpu", "test_games": 4}
-    first = gpu.train(MIXED.name, tmp_path, 1, 3, **options)
-    written = (first / "card.json").stat().st_mtime_ns
-    second = mwi.load(gpu.train(MIXED.name, tmp_path, 2, 3, **options)).card
-    assert (first / "card.json").stat().st_mtime_ns == written
-    assert second["init"] == mwi.load(first).card["fingerprint"]
-    assert second["recipe"]["muon_rate"] == pytest.approx(gpu.RATE_KEPT * PLAIN.muon_rate)
+    unbroken = gpu.train(MIXED.name, tmp_path / "unbroken", **options)
+    save = RunFolder.save
+
+    def stop(*arguments, **header):
+        save(*arguments, **header)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(RunFolder, "save", stop)
+        gpu.train(MIXED.name, tmp_path / "here", **options)
+    (snapshot,) = (tmp_path / "here").glob("*/*.safetensors")
+    (there := tmp_path / "there" / snapshot.parent.name).mkdir(parents=True)
+    snapshot.rename(there / snapshot.name)
+    monkeypatch.setattr(Batches, "whole", _but_not_step_0(Batches.whole))
+    assert gpu.train(MIXED.name, there.parent, **options)["fingerprint"] == unbroken["fingerprint"]
+
+
+def _but_not_step_0(whole):
+    return lambda self, step: whole(self, step) if step else pytest.fail("it began again")
+
+
+@pytest.mark.slow
+def test_make_gpu_needs_none_of_the_data(tmp_path, request):
+    for folder in ("mwi", "scripts", "benchmarks"):
+        (tmp_path / folder).mkdir()
+        for path in (request.config.rootpath / folder).iterdir():
+            (tmp_path / folder / path.name).symlink_to(path)
+    code = (
+        "import pathlib, mwi; from scripts import gpu; from mwi.models import catalogue\n"
+        "assert not catalogue.DATA.exists()\n"
+        f"gpu.train('classic-6x6', pathlib.Path('runs'), recipe=mwi.{PLAIN!r}, test_games=2)"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    assert (tmp_path / "runs/classic-6x6-plain/card.json").exists()
