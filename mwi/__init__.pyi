@@ -81,7 +81,9 @@ from .train.ppo.run import train_agent as train_agent
 from .worlds.base import Episodes as Episodes
 from .worlds.base import Target as Target
 from .worlds.base import World as World
-from .worlds.othello.names import mixture as mixture
+from .worlds.markov import hidden_markov as hidden_markov
+from .worlds.othello.composing import othello_variant as othello_variant
+from .worlds.registry import mixture as mixture
 from .worlds.registry import register_world as register_world
 from .worlds.registry import world as world
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from mwi.models.config import Config
 from mwi.store import Format, fingerprint
+from mwi.worlds import registry
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -80,6 +81,7 @@ def read(folder: Path) -> Checkpoint:
     shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
     if cfg.n_layers > len(shapes) or cfg.shapes() != shapes:
         raise ValueError(f"{folder / CARD_FILE} is damaged: its config does not fit the weights")
+    registry.learn(card)
     return Checkpoint(card, cfg, weights)
 
 

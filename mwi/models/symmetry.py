@@ -15,13 +15,12 @@ from einops import einsum, rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from mwi.worlds.square import MATRICES, QUOTIENT
+from mwi.worlds.square import KEEPS_DIAGONALS, MATRICES, QUOTIENT
 
 ORDER = len(MATRICES)
 
-_KEEPS_DIAGONALS = MATRICES.sum(2).prod(1)
 _KEEPS_AXES = 2 * abs(MATRICES[:, 0, 0]) - 1
-_SIGNS = [np.ones(ORDER), _KEEPS_DIAGONALS, _KEEPS_AXES, _KEEPS_DIAGONALS * _KEEPS_AXES]
+_SIGNS = [np.ones(ORDER), KEEPS_DIAGONALS, _KEEPS_AXES, KEEPS_DIAGONALS * _KEEPS_AXES]
 
 FOURIER = (np.vstack([*_SIGNS, 2**0.5 * MATRICES.reshape(ORDER, 4).T]) / ORDER**0.5).astype("f4")
 """[component, symmetry], orthogonal."""

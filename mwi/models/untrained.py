@@ -16,7 +16,7 @@ from mwi.worlds import registry
 
 def with_the_same_priors(card: Mapping[str, Any], seed: int) -> Checkpoint | None:
     """None if the card's model has no prior: neither tied weights nor tokens made of parts."""
-    world = registry.find(card.get("world"))
+    world = registry.of_card(card)
     if not card.get("tied") and not (world and world.token_parts() and "recipe" in card):
         return None
     if world is None:
@@ -40,5 +40,6 @@ def with_the_same_priors(card: Mapping[str, Any], seed: int) -> Checkpoint | Non
 
 def untrained_card(card: Mapping[str, Any]) -> dict[str, Any]:
     """What still holds of a card once its model's weights are random."""
-    kept = {key: card[key] for key in ("world", "config", "tied", "seed", "recipe") if key in card}
+    keys = ("world", "definition", "config", "tied", "seed", "recipe", "command")
+    kept = {key: card[key] for key in keys if key in card}
     return kept | {"notes": ["An untrained control: its weights are random."]}

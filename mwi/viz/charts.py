@@ -10,6 +10,7 @@ import plotly.graph_objects as go
 
 from mwi.viz import theme
 from mwi.viz.graphs import circuit as circuit
+from mwi.viz.simplices import simplex as simplex
 from mwi.viz.squares import boards as boards
 from mwi.viz.standings import standings as standings
 
@@ -23,6 +24,7 @@ _CONTROL_WORDS = (
     "unaligned",
     "raw in",
     "controls",
+    "baseline",
 )
 
 

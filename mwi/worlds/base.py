@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
@@ -14,7 +13,14 @@ import numpy as np
 from jaxtyping import Bool, Float, Float32, Int, Shaped, UInt8
 from numpy.typing import ArrayLike
 
+from mwi.worlds import pairs as pairing
+from mwi.worlds.arrays import as_array as as_array
+from mwi.worlds.arrays import named_tokens
+from mwi.worlds.arrays import padded as padded
+from mwi.worlds.arrays import token_array as token_array
+
 if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
     from torch import Tensor
 
 # One seed for each use of sampled games, so that nothing is scored on what it was fitted to.
@@ -168,6 +174,8 @@ class World(ABC):
     Attributes:
         vocab: The name of each token.
         label_names: The labels that `target` computes.
+        pages: Which view of the explorer and which report show this world. The general ones set
+            each of its labels beside what a probe reads.
 
     Examples:
         >>> class Coin(mwi.World):
@@ -186,6 +194,7 @@ class World(ABC):
 
     vocab: tuple[str, ...]
     label_names: tuple[str, ...] = ()
+    pages: str = "general"
 
     @cached_property
     def name(self) -> str:
@@ -196,6 +205,11 @@ class World(ABC):
     def n_ctx(self) -> int:
         """The length of the longest sampled game; by default, the longest of a few hundred."""
         return self.sample(256, FIT_SEED).tokens.shape[1]
+
+    @cached_property
+    def padding(self) -> int | None:
+        """The token that fills out a short game. By default it is 0 if that is named "pad"."""
+        return 0 if str(self.vocab[0]).lower() == "pad" else None
 
     @abstractmethod
     def sample(self, n: int, seed: int = 0) -> Episodes:
@@ -220,6 +234,13 @@ class World(ABC):
         """Return the exact distribution of the token after each position of `games`."""
         raise NotImplementedError(f"{self.name} has no exact next-token distribution")
 
+    def first_token_probs(self) -> Float[np.ndarray, " vocab"] | None:
+        """The exact distribution of a game's first token, for the posterior of a `mixture`.
+
+        By default there is none, and a mixture takes its frequencies in 20,000 games.
+        """
+        return None
+
     def read(self, path: str | os.PathLike[str], *, skip_invalid: bool = False) -> Episodes:
         """Read recorded games from a file, and return them as `Episodes`.
 
@@ -229,10 +250,30 @@ class World(ABC):
         """
         raise NotImplementedError(f"{self.name} reads no files")
 
+    def parse(self, text: str) -> list[int]:
+        """Return the tokens of a `text` that names them, with spaces between.
+
+        If every token's name is one character, the text is simply a string of them.
+        """
+        names = [name for token, name in enumerate(self.vocab) if token != self.padding]
+        characters = all(len(str(name)) == 1 for name in names)
+        return named_tokens(text, self.vocab, characters=characters)
+
     def from_tokens(self, tokens: ArrayLike) -> Episodes:
-        """Make `Episodes` from an array of `tokens`. By default none of them is padding."""
-        array = token_array(tokens, len(self.vocab))
-        return Episodes(self, array, np.ones(array.shape, dtype=bool))
+        """Make `Episodes` from an array of `tokens`, or from texts that `parse` reads.
+
+        Any `padding` before or after a game is masked.
+        """
+        texts: Any = [tokens] if isinstance(tokens, str) else tokens
+        if isinstance(texts, list | tuple) and texts and all(isinstance(x, str) for x in texts):
+            games = [self.parse(text) for text in texts]
+            array = token_array(padded(games), len(self.vocab))
+            real = np.arange(array.shape[1]) < np.array([[len(game)] for game in games])
+        else:
+            array = token_array(tokens, len(self.vocab))
+            real = np.ones(array.shape, dtype=bool)
+        real &= array != self.padding
+        return Episodes(self, array, (real.cumsum(1) > 0) & (real[:, ::-1].cumsum(1)[:, ::-1] > 0))
 
     def pairs(
         self, n: int, seed: int = 0, *, length: int | None = None, pos: int = -1
@@ -247,11 +288,56 @@ class World(ABC):
             length: The number of tokens in each game. The default is half of `n_ctx`.
             pos: The position at which they differ, from 1 on. The default is the last.
         """
-        from mwi.worlds.pairs import any_move
+        length = max(self.n_ctx // 2, 2) if length is None else length
 
-        return any_move(self, n, seed, length, pos)
+        def starts(n: int, seed: int) -> np.ndarray:
+            games = self.sample(n, seed)
+            return games.tokens[games.mask[:, :length].sum(1) == length, :length]
 
-    # The rest is optional. It tells training and scoring what is particular to a world.
+        def allowed(tokens: np.ndarray) -> np.ndarray:
+            games = Episodes(self, tokens, np.ones(tokens.shape, dtype=bool))
+            return self.next_token_probs(games)[:, -1] > 0
+
+        pos = pairing.checked_place(self.n_ctx, n, seed, length, pos)
+        clean, corrupt = pairing.any_move(self.name, starts, allowed, n, seed, length, pos)
+        return self.from_tokens(clean), self.from_tokens(corrupt)
+
+    def plot_reading(self, games: Episodes, label: str, read: ArrayLike) -> Figure:
+        """Draw a label's true values beside those that a probe read, and return the figure.
+
+        A distribution over three to eight outcomes is drawn in its simplex, with a point for each
+        position of every game. Any other label is drawn along the first game. Override this to
+        have the report draw your world in its own way.
+
+        Args:
+            games: `Episodes` of this world.
+            label: One of `label_names`.
+            read: One layer of what `Probe.predict` gives for these games.
+        """
+        from mwi.viz import readings
+
+        true, guess = self.target(games, label), as_array(read)
+        if guess.shape != true.values.shape:
+            raise ValueError(
+                f"what was read has shape {[*guess.shape]}, and the label {[*true.values.shape]}; "
+                "give one layer of probe.predict(model, games)"
+            )
+        tokens = [self.vocab[token] for token in games.tokens[0, games.mask[0]]]
+        known = true.mask & games.mask
+        return readings.beside(replace(true, mask=known), guess, tokens, games.mask[0])
+
+    # The rest is optional. It tells training, scoring and the pages what is particular to a world.
+
+    def sample_to_show(self, n: int, seed: int) -> Episodes:
+        """The `n` games from `seed` that the explorer opens with. By default, ordinary ones."""
+        return self.sample(n, seed)
+
+    def variant_worlds(self) -> Mapping[str, World]:
+        """Each rule set that games are drawn from, by name, as a world of its own.
+
+        Studies score a mixture on each. By default there is just this world.
+        """
+        return {self.name: self}
 
     @property
     def has_exact_probs(self) -> bool:
@@ -338,7 +424,7 @@ class World(ABC):
 
         By default it is what `read` gives for `path` and `skip_invalid`.
         """
-        return self.read(path, skip_invalid=skip_invalid)
+        return self.read(path, skip_invalid=True) if skip_invalid else self.read(path)
 
     def training_presets(self) -> Mapping[str, Mapping[str, Any]]:
         """The world's own presets by name, each as the arguments of a `Recipe`.
@@ -348,10 +434,10 @@ class World(ABC):
         return {}
 
     def definition(self) -> dict[str, Any] | None:
-        """The rules as JSON, for a world that mwi can make again from a model's card alone.
+        """The rules behind each part of the world's name as JSON, if a card can store them.
 
-        Composed variants of Othello and hidden Markov worlds have one. A run does not resume
-        under another definition.
+        Composed variants of Othello and hidden Markov worlds have this, and mwi makes them again
+        from it. A run does not resume under another definition.
         """
         return None
 
@@ -366,48 +452,13 @@ class World(ABC):
         """
         return []
 
+    def _on_the_small_board(self) -> World | None:
+        """The world that the suffix -6x6 names, if there is one."""
+        return None
+
+    def _mixed(self, weights: Mapping[World, float]) -> World | None:
+        """The mixture of these worlds, of which this is the first, if it has a kind of its own."""
+        return None
+
     def __repr__(self) -> str:
         return f"<world {self.name}>"
-
-
-def check_sample(n: int, seed: int, most: int, what: str) -> None:
-    if not 0 <= operator.index(n) <= most:
-        raise ValueError(f"cannot sample {n:,} {what}; ask for 0 to {most:,} at a time")
-    if operator.index(seed) < 0:
-        raise ValueError(f"the seed is {seed}; it must not be negative")
-
-
-def padded(games: Sequence[Sequence[int] | np.ndarray]) -> Int[np.ndarray, "game pos"]:
-    """Games of any lengths in one array, with 0 on the right."""
-    tokens = np.zeros((len(games), max(map(len, games), default=0)), dtype=np.int64)
-    for row, game in zip(tokens, games, strict=True):
-        row[: len(game)] = game
-    return tokens
-
-
-def as_array(values: Any) -> np.ndarray:
-    """Also of a tensor on any device, with a gradient, or in bfloat16, which numpy lacks."""
-    if hasattr(values, "detach"):
-        values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
-    return np.asarray(values)
-
-
-def token_array(tokens: Any, d_vocab: int) -> Int[np.ndarray, "game pos"]:
-    """Check and copy one game or many, given as lists, an array or a tensor."""
-    try:
-        array = np.atleast_2d(as_array(tokens))
-    except ValueError as error:
-        raise ValueError("the games differ in length; pad them on the right") from error
-    if array.ndim != 2 or array.size == 0:
-        raise ValueError(f"tokens have shape {array.shape}; expected a non-empty [game, pos]")
-    if array.dtype.kind not in "iuf":
-        raise ValueError(f"tokens must be whole numbers, not {array.dtype}")
-    bad = ~((array >= 0) & (array < d_vocab) & (array == np.floor(array)))
-    if bad.any():
-        game, pos = np.argwhere(bad)[0]
-        raise ValueError(
-            f"game {game}, position {pos}: {array[game, pos]} is no token; "
-            f"tokens are whole numbers from 0 to {d_vocab - 1}"
-        )
-    return array.astype(np.int64)

@@ -8,6 +8,9 @@ _SIGNS = [(1, 1), (1, -1), (-1, 1), (-1, -1)]
 MATRICES = np.array([[[a, 0], [0, b]] for a, b in _SIGNS] + [[[0, a], [b, 0]] for a, b in _SIGNS])
 """[8, 2, 2]: how each symmetry moves a (row, column) offset from the centre. The first is none."""
 
+KEEPS_DIAGONALS = MATRICES.sum(2).prod(1)
+"""[8]: 1 where a symmetry maps each diagonal onto itself, and -1 where it exchanges the two."""
+
 QUOTIENT = np.array(
     [[MATRICES.tolist().index((g.T @ h).tolist()) for h in MATRICES] for g in MATRICES]
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -36,8 +37,11 @@ def describe(
     scores = evaluate(stored, inputs.cut(games, world.n_ctx))
     steps = range(trainer.steps_done)
     names = [*METRICS, "loss"] if world.probs_hold_for(games) else ["loss"]
+    names = [name for name in names if math.isfinite(getattr(scores, name))]  # as JSON has no NaN
     intervals = {
-        name: [round(end, 5) for end in scores.intervals[name]] for name in names if len(games) > 1
+        name: [round(end, 5) for end in ends]
+        for name in names
+        if all(map(math.isfinite, ends := scores.intervals[name]))
     }
     return {
         **world.card_fields(),

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from mwi.worlds.base import Episodes
+from mwi.worlds.othello.board import BoardWorld
 from mwi.worlds.othello.variants import PAD
-from mwi.worlds.othello.world import Othello
 from mwi.worlds.pairs import checked_place
 
 _WALKS_PER_ROUND, _ROUNDS, _MAX_SETTLING = 2000, 25, 5000
+
+
+class TooFewPrefixesError(ValueError):
+    """The two variants part at once, or one of them never has a move of its own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,15 +28,15 @@ class AmbiguousPrefixes:
     """For a variant that is ruled out, on the board that it would have had."""
 
     @classmethod
-    def at_end(cls, world: Othello, tokens: Int[np.ndarray, "game pos"]) -> AmbiguousPrefixes:
+    def at_end(cls, world: BoardWorld, tokens: Int[np.ndarray, "game pos"]) -> AmbiguousPrefixes:
         tokens = tokens[:, : (tokens != PAD).sum(1).max()]
         games = Episodes(world, tokens, mask := tokens != PAD)
         ends = np.arange(len(tokens)), mask.sum(1) - 1
-        legal = [v.legal_tokens(v.legal_regardless(tokens)[ends]) for v in world._variants]
+        legal = [v.legal_tokens(v.legal_regardless(tokens)[ends]) for v in world._drawn()]
         return cls(games, np.stack(legal, 1))
 
     def __getitem__(self, rows: slice | np.ndarray) -> AmbiguousPrefixes:
-        assert isinstance(self.games.world, Othello)
+        assert isinstance(self.games.world, BoardWorld)
         return self.at_end(self.games.world, self.games.tokens[rows])
 
     @property
@@ -64,7 +68,7 @@ class AmbiguousPrefixes:
         self, allowed: Bool[np.ndarray, "game vocab"], rng: np.random.Generator
     ) -> AmbiguousPrefixes:
         """One move on, drawn from `allowed`. A game with none stays as it is."""
-        assert isinstance(self.games.world, Othello)
+        assert isinstance(self.games.world, BoardWorld)
         tokens = np.pad(self.games.tokens, [(0, 0), (0, 1)])
         tokens[np.arange(len(tokens)), self.lengths] = _pick(allowed, rng)
         return self.at_end(self.games.world, tokens)
@@ -75,7 +79,7 @@ def _pick(allowed: Bool[np.ndarray, "game vocab"], rng: np.random.Generator) -> 
     return (allowed * (1 + rng.random(allowed.shape))).argmax(1)
 
 
-def ambiguous_prefixes(world: Othello, n: int, lengths: range, seed: int) -> AmbiguousPrefixes:
+def ambiguous_prefixes(world: BoardWorld, n: int, lengths: range, seed: int) -> AmbiguousPrefixes:
     """`n` independent prefixes of uniform play among the moves that both variants allow.
 
     Each is cut at a random length at which the two disagree. They are sorted by length.
@@ -85,7 +89,7 @@ def ambiguous_prefixes(world: Othello, n: int, lengths: range, seed: int) -> Amb
         tokens = np.full((_WALKS_PER_ROUND, lengths[-1]), PAD)
         forked = np.zeros(tokens.shape, dtype=bool)
         for ply in range(lengths[-1] + 1):
-            replays = [variant.replay(tokens[:, :ply]) for variant in world._variants]
+            replays = [variant.replay(tokens[:, :ply]) for variant in world._drawn()]
             one, other = (r.variant.legal_tokens(r.legal_squares[:, -1]) for r in replays)
             alive = replays[0].lengths == ply
             if ply in lengths:
@@ -101,17 +105,17 @@ def ambiguous_prefixes(world: Othello, n: int, lengths: range, seed: int) -> Amb
             return AmbiguousPrefixes.at_end(
                 world, found[np.argsort((found != PAD).sum(1), kind="stable")]
             )
-    raise ValueError(
-        f"{world.name} gave only {len(found)} of {n} prefixes that both variants allow"
+    raise TooFewPrefixesError(
+        f"{world.name} gave only {len(found)} of {n} prefixes of {lengths[0]} to {lengths[-1]} "
+        "moves that both variants allow, and after which each has a move that the other lacks"
     )
 
 
 def settling_pairs(
-    world: Othello, n: int, seed: int, length: int, pos: int
-) -> tuple[Episodes, Episodes]:
-    """A NoMidFlip game and a Classic one that differ only in the move that tells which is which."""
-    pos, rng = checked_place(world, n, seed, length, pos), np.random.default_rng(seed)
-    two = type(world)({rules.name: 1 for rules in world._rivals()}, world.size)
+    two: BoardWorld, n: int, seed: int, length: int, pos: int
+) -> Int[np.ndarray, "2 pair pos"]:
+    """Games of the second variant and of the first, alike but for the move that tells which."""
+    pos, rng = checked_place(two.n_ctx, n, seed, length, pos), np.random.default_rng(seed)
     found = np.empty((2, 0, length), dtype=np.int64)
     if n > _MAX_SETTLING:
         raise ValueError(f"cannot draw {n:,} settling pairs; ask for up to {_MAX_SETTLING:,}")
@@ -128,11 +132,7 @@ def settling_pairs(
         if usable.any():
             found = np.concatenate([found, [each.games.tokens[usable] for each in pair]], 1)[:, :n]
         if found.shape[1] == n:
-            clean, corrupt = (
-                replace(world.from_tokens(tokens), variant=np.full(n, world.variants.index(name)))
-                for tokens, name in zip(found, ("nomidflip", "classic"), strict=True)
-            )
-            return clean, corrupt
+            return found
     raise ValueError(
-        f"{world.name} gave only {found.shape[1]} of {n} pairs that settle at position {pos}"
+        f"{two.name} gave only {found.shape[1]} of {n} pairs that settle at position {pos}"
     )

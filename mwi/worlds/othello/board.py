@@ -31,6 +31,13 @@ class BoardWorld(World):
     size: int
     squares: tuple[str, ...]
     variants: tuple[str, ...]
+    pages = "othello"
+
+    def parse(self, text: str) -> list[int]:
+        """Return the tokens of a `text` that names them, or that is a transcript such as "F5D6"."""
+        if all(name in self.vocab for name in text.split()):
+            return super().parse(text)
+        return self.from_tokens(text).tokens[0].tolist()
 
     def plot(self, values: ArrayLike, *, titles: Sequence[str] | None = None) -> Figure:
         """Draw a number for each square as a board, and return the plotly figure.

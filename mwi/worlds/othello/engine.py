@@ -2,37 +2,61 @@
 
 Bit `8 * row + column` is a square; a 6x6 board is the top left corner. A position is `(me, you)`,
 the discs of the side to move and of the other. A move is a bit's index, or `PASS`.
+
+The loops over games know the rules only through `legal_squares` and `play`. So they also serve,
+uncompiled, for rules that are Python functions; `run` chooses.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int, UInt64
 from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import overload, register_jitable
 
 from mwi.jit import njit
 
 Bits = np.uint64
 
-FLIP_ALL, FLIP_ENDS, DELETE = range(3)
+DIRECTIONS = ("e", "sw", "s", "se", "w", "ne", "n", "nw")
+"""Four that go up the bit order, and then their opposites."""
+LEGAL, EFFECTS = ("run", "touch"), ("flip", "flip_ends", "remove")
+_RUN, _FLIP_ENDS, _REMOVE = LEGAL.index("run"), EFFECTS.index("flip_ends"), EFFECTS.index("remove")
 PASS = 64
 NO_MOVE = -1
 
 # Typed constants throughout: numba turns a mix of signed and unsigned integers into floats.
-_NONE, _ONE, _ALL = Bits(0), Bits(1), ~Bits(0)
-_EAST, _SOUTH_WEST, _SOUTH, _SOUTH_EAST = Bits(1), Bits(7), Bits(8), Bits(9)
+_NONE, _ONE, _FOUR, _ALL = Bits(0), Bits(1), Bits(4), ~Bits(0)
 _NOT_A, _NOT_H = Bits(0xFEFEFEFEFEFEFEFE), Bits(0x7F7F7F7F7F7F7F7F)
-_INNER = _NOT_A & _NOT_H  # a run that crosses columns lies within these, so nothing wraps
-_LINES = ((_EAST, _INNER), (_SOUTH_WEST, _INNER), (_SOUTH, _ALL), (_SOUTH_EAST, _INNER))
+_LINES = tuple(
+    (Bits(line), Bits(step), ahead, behind)
+    for line, (step, ahead, behind) in enumerate(
+        [(1, _NOT_A, _NOT_H), (7, _NOT_H, _NOT_A), (8, _ALL, _ALL), (9, _NOT_A, _NOT_H)]
+    )
+)
+"""Each line's number and step, and where a step up and a step down can land without wrapping."""
 
 
 class Rules(NamedTuple):
+    directions: Bits
+    """A bit for each of `DIRECTIONS` that counts."""
+    legal: int
     effect: int
     squares: Bits
     black: Bits
     white: Bits
+    redraws: bool
+    """Whether a game that ends early is drawn again. If not, it goes on with passes."""
+
+
+def run(loop: Any, rules: Any, *arguments: Any) -> Any:
+    """Call one of the loops below. It is the compiled one unless some rules are in Python."""
+    compiled = all(
+        isinstance(each, Rules) for each in (rules, *arguments) if hasattr(each, "black")
+    )
+    return (loop if compiled else loop.py_func)(rules, *arguments)
 
 
 @njit()
@@ -54,30 +78,57 @@ def _runs(origin: Bits, discs: Bits, step: Bits) -> tuple[Bits, Bits]:
 
 
 @njit()
-def legal_squares(rules: Rules, me: Bits, you: Bits) -> Bits:
-    if rules.effect == DELETE:
-        row = me | ((me << _EAST) & _NOT_A) | ((me >> _EAST) & _NOT_H)
-        reach = row | (row << _SOUTH) | (row >> _SOUTH)
-    else:
-        reach = _NONE
-        for step, within in _LINES:
-            up, down = _runs(me, you & within, step)
-            reach |= (up << step) | (down >> step)
+def _counted(rules: Rules, line: Bits) -> tuple[Bits, Bits]:
+    """Every bit if the line's direction up the bit order counts, else none; and likewise down."""
+    up, down = (rules.directions >> line) & _ONE, (rules.directions >> (line + _FOUR)) & _ONE
+    return _ALL * up, _ALL * down
+
+
+@njit()
+def composed_legal_squares(rules: Rules, me: Bits, you: Bits) -> Bits:
+    """A direction is as seen from the new disc, so these go from `me` the opposite way."""
+    reach = _NONE
+    for line, step, ahead, behind in _LINES:
+        up, down = _runs(me, you & ahead & behind, step) if rules.legal == _RUN else (me, me)
+        looks_up, looks_down = _counted(rules, line)
+        reach |= ((up << step) & ahead & looks_down) | ((down >> step) & behind & looks_up)
     return reach & rules.squares & ~(me | you)
 
 
 @njit()
-def play(rules: Rules, me: Bits, you: Bits, disc: Bits) -> tuple[Bits, Bits]:
-    """The position after placing `disc` (none for a pass), as the next side to move sees it."""
+def composed_play(rules: Rules, me: Bits, you: Bits, disc: Bits) -> tuple[Bits, Bits]:
     hit = _NONE
-    for step, within in _LINES:
-        up, down = _runs(disc, you & within, step)
-        up_end, down_end = (up << step) & me, (down >> step) & me
-        if rules.effect == FLIP_ENDS:
+    for line, step, ahead, behind in _LINES:
+        up, down = _runs(disc, you & ahead & behind, step)
+        looks_up, looks_down = _counted(rules, line)
+        up_end, down_end = (up << step) & me & looks_up, (down >> step) & me & looks_down
+        if rules.effect == _FLIP_ENDS:
             up &= (disc << step) | (up_end >> step)
             down &= (disc >> step) | (down_end << step)
         hit |= (up if up_end else _NONE) | (down if down_end else _NONE)
-    return you & ~hit, me | disc | (_NONE if rules.effect == DELETE else hit)
+    return you & ~(hit | disc), me | disc | (_NONE if rules.effect == _REMOVE else hit)
+
+
+def legal_squares(rules: Any, me: Bits, you: Bits) -> Bits:
+    if isinstance(rules, Rules):
+        return Bits(composed_legal_squares(rules, me, you))
+    return rules.legal_squares(me, you)
+
+
+def play(rules: Any, me: Bits, you: Bits, disc: Bits) -> tuple[Bits, Bits]:
+    """The position after placing `disc` (none for a pass), as the next side to move sees it."""
+    if isinstance(rules, Rules):
+        me, you = composed_play(rules, me, you, disc)
+        return Bits(me), Bits(you)
+    return rules.play(me, you, disc) if disc else (you, me)
+
+
+overload(legal_squares)(
+    lambda rules, me, you: lambda rules, me, you: composed_legal_squares(rules, me, you)
+)
+overload(play)(
+    lambda rules, me, you, disc: lambda rules, me, you, disc: composed_play(rules, me, you, disc)
+)
 
 
 @njit()
@@ -90,12 +141,17 @@ def _random(state: Bits) -> tuple[Bits, Bits]:
 
 
 @njit()
-def _pick(state: Bits, squares: Bits) -> tuple[Bits, Bits]:
-    """The next state, and one of `squares` at random, if there are any."""
+def _pick(state: Bits, squares: Bits) -> tuple[Bits, int]:
+    """The next state, and one of `squares` at random as a move, or a pass if there are none."""
     state, bits = _random(state)
     for _ in range(((bits >> Bits(32)) * _count(squares)) >> Bits(32)):
         squares &= squares - _ONE
-    return state, squares & (~squares + _ONE)
+    return state, np.int64(trailing_zeros(squares)) if squares else PASS
+
+
+@register_jitable
+def _disc(move: int) -> Bits:
+    return _ONE << Bits(move) if 0 <= move < PASS else _NONE
 
 
 @njit(nogil=True)
@@ -111,12 +167,12 @@ def sample(
         state = seeds[game]
         me, you, ply, passes = rules.black, rules.white, 0, 0
         while ply < tokens.shape[1]:
-            if passes == 2:  # it ended early: draw another
+            if passes == 2 and rules.redraws:
                 me, you, ply, passes = rules.black, rules.white, 0, 0
-            state, disc = _pick(state, legal_squares(rules, me, you))
-            tokens[game, ply] = token_of[np.int64(trailing_zeros(disc)) if disc else PASS]
-            passes = 0 if disc else passes + 1
-            me, you = play(rules, me, you, disc)
+            state, move = _pick(Bits(state), legal_squares(rules, me, you))
+            tokens[game, ply] = token_of[move]
+            passes = passes + 1 if move == PASS else 0
+            me, you = play(rules, me, you, _disc(move))
             ply += 1
 
 
@@ -129,19 +185,19 @@ def sample_revealing(
     With chance `eagerness`, a ply prefers a square that the rival's board forbids, or failing
     that, one whose effect differs between the two.
     """
-    me, you = rival_me, rival_you = rules.black, rules.white
+    me, you, rival_me, rival_you = rules.black, rules.white, rival.black, rival.white
     for ply in range(len(moves)):
         legal = legal_squares(rules, me, you)
-        state, bits = _random(state)
-        if (bits >> Bits(11)) < eagerness * 2.0**53:
+        state, bits = _random(Bits(state))
+        if (Bits(bits) >> Bits(11)) < eagerness * 2.0**53:
             revealing = legal & ~legal_squares(rival, rival_me, rival_you)
             for square in range(0 if revealing else PASS):
                 disc = legal & (_ONE << Bits(square))
                 if disc and play(rules, me, you, disc) != play(rival, me, you, disc):
                     revealing |= disc
             legal = revealing if revealing else legal
-        state, disc = _pick(state, legal)
-        moves[ply] = np.int64(trailing_zeros(disc)) if disc else PASS
+        state, moves[ply] = _pick(Bits(state), legal)
+        disc = _disc(moves[ply])
         me, you = play(rules, me, you, disc)
         rival_me, rival_you = play(rival, rival_me, rival_you, disc)
 
@@ -164,7 +220,7 @@ def replay(
             states[0, game, ply], states[1, game, ply], states[2, game, ply] = me, you, legal
             lengths[game] = ply
             move = moves[game, ply] if ply < n_plies else NO_MOVE
-            disc = _ONE << Bits(move) if 0 <= move < PASS else _NONE
+            disc = _disc(move)
             if not (disc & legal or (move == PASS and not legal)):
                 break
             me, you = play(rules, me, you, disc)
@@ -180,7 +236,7 @@ def legal_regardless(
     for game in range(len(moves)):
         me, you = rules.black, rules.white
         for ply, move in enumerate(moves[game]):
-            me, you = play(rules, me, you, _ONE << Bits(move) if 0 <= move < PASS else _NONE)
+            me, you = play(rules, me, you, _disc(move))
             legal[game, ply] = legal_squares(rules, me, you)
     return legal
 
@@ -193,7 +249,7 @@ def ply_numbers(rules: Rules, moves: Int[np.ndarray, " move"]) -> Int[np.ndarray
     for i, move in enumerate(moves):
         if move != PASS and not legal_squares(rules, me, you) and legal_squares(rules, you, me):
             me, you, ply = you, me, ply + 1
-        me, you = play(rules, me, you, _NONE if move == PASS else _ONE << Bits(move))
+        me, you = play(rules, me, you, _disc(move))
         plies[i] = ply
         ply += 1
     return plies

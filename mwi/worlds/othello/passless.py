@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +11,21 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from mwi.worlds.base import Episodes, Target, token_array
+from mwi.worlds.base import Episodes, Target, World, token_array
 from mwi.worlds.othello import engine
 from mwi.worlds.othello.board import BoardWorld
 from mwi.worlds.othello.io import reading
+from mwi.worlds.othello.rule_sets import BUILT_IN
 from mwi.worlds.othello.variants import PAD, SWAPPED, Variant
 from mwi.worlds.othello.world import Othello
 
-_CLASSIC = Othello({"classic": 1}, 8)
+_CLASSIC = Othello({BUILT_IN["classic"]: 1}, 8)
 _PASS = _CLASSIC.vocab.index("pass")
 _CLASSIC_TOKEN = np.flatnonzero(~np.isin(_CLASSIC.vocab, ["d4", "e4", "d5", "e5", "pass"]))
+
+
+def built_in(name: str) -> Passless:
+    return Passless()
 
 
 class Passless(BoardWorld):
@@ -90,6 +96,12 @@ class Passless(BoardWorld):
         again = engine.legal_squares_of_each(rules.rules, you.ravel(), me.ravel()).reshape(me.shape)
         allowed = rules.legal_tokens(np.where(legal, legal, again))[..., _CLASSIC_TOKEN]
         return allowed * games.mask[..., None] / np.maximum(allowed.sum(-1, keepdims=True), 1)
+
+    def first_token_probs(self) -> Float[np.ndarray, " vocab"]:
+        return _CLASSIC.first_token_probs()[_CLASSIC_TOKEN]
+
+    def variant_worlds(self) -> Mapping[str, World]:
+        return {"classic": self}
 
     def _drawn(self) -> list[Variant]:
         return _CLASSIC._drawn()

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int, UInt8, UInt64
 
 from mwi.worlds import square
 from mwi.worlds.othello import engine
+from mwi.worlds.othello.python_rules import PythonRules
+from mwi.worlds.othello.rule_sets import BUILT_IN, RuleSet
 
-EFFECTS = {
-    "classic": engine.FLIP_ALL,
-    "nomidflip": engine.FLIP_ENDS,
-    "delflank": engine.DELETE,
-    "iago": engine.FLIP_ALL,
-}
 CLASSES = ("empty", "mine", "yours")
 EMPTY, MINE, YOURS = range(3)
 SWAPPED = np.array([EMPTY, YOURS, MINE])
@@ -24,12 +22,22 @@ SWAPPED = np.array([EMPTY, YOURS, MINE])
 PAD = 0
 
 
+@lru_cache(maxsize=64)
+def on_board(rule_set: RuleSet, size: int) -> Variant:
+    """Worlds share a variant, and so what it has worked out."""
+    return Variant(rule_set, size)
+
+
 @dataclass(frozen=True)
 class Variant:
     """A *move* here is a square's index, row by row, or the number of squares for a pass."""
 
-    name: str
+    rule_set: RuleSet
     size: int
+
+    @property
+    def name(self) -> str:
+        return self.rule_set.name
 
     @cached_property
     def squares(self) -> tuple[str, ...]:
@@ -42,8 +50,7 @@ class Variant:
 
     @cached_property
     def token_of_move(self) -> Int[np.ndarray, " move"]:
-        moves = np.arange(self.size**2 + 1)
-        return 1 + ((47 * moves + 13) % len(moves) if self.name == "iago" else moves)
+        return 1 + np.array(self.rule_set.places(self.size))
 
     @cached_property
     def vocab(self) -> tuple[str, ...]:
@@ -51,14 +58,36 @@ class Variant:
         return ("pad", *(names[move] for move in np.argsort(self.token_of_move)))
 
     @cached_property
-    def rules(self) -> engine.Rules:
-        near = self.size // 2 - (2 if self.name == "delflank" else 1)
-        far = self.size - 1 - near
-        diagonal = engine.Bits(1 << 9 * near | 1 << 9 * far)
-        across = engine.Bits(1 << 8 * near + far | 1 << 8 * far + near)
-        black, white = (diagonal, across) if self.name == "delflank" else (across, diagonal)
-        squares = engine.Bits(self._pack(np.ones(self.size**2, dtype=bool)))
-        return engine.Rules(EFFECTS[self.name], squares, black, white)
+    def start(self) -> Bool[np.ndarray, "2 square"]:
+        """Black's discs and White's. The small board is the middle of the large one."""
+        rim, grids = (8 - self.size) // 2, self.rule_set.start_grids()
+        within = grids[:, rim : 8 - rim, rim : 8 - rim]
+        if within.sum() < grids.sum():
+            raise ValueError(f"{self.name} starts on the edge of the 8x8 board, so it has no 6x6")
+        return within.reshape(2, -1)
+
+    @cached_property
+    def rules(self) -> engine.Rules | PythonRules:
+        own = self.rule_set
+        composed = engine.Rules(
+            engine.Bits(sum(1 << engine.DIRECTIONS.index(name) for name in own.directions)),
+            0 if callable(own.legal) else engine.LEGAL.index(own.legal),
+            0 if callable(own.effect) else engine.EFFECTS.index(own.effect),
+            *map(engine.Bits, self._pack(np.vstack([np.ones(self.size**2, bool), self.start]))),
+            # Drawing again skews play from uniform, which is harmless only where it is so rare.
+            redraws=any(own.plays_as(other) for other in BUILT_IN.values()),
+        )
+        return composed if own.is_composed else PythonRules(own, composed, self.size)
+
+    @cached_property
+    def stored(self) -> dict[str, Any]:
+        """For a card. Functions cannot be stored, so a few of their games stand for them."""
+        if self.rule_set.is_composed:
+            return {"kind": "othello", **self.rule_set.as_json()}
+        tokens = np.empty((3, self.size**2 - 4), dtype="<i8")
+        self.sample(np.arange(3, dtype=np.uint64), np.arange(3), tokens)
+        played = tokens.tobytes() + self.replay(tokens).boards().tobytes()
+        return {"kind": "functions", "games": hashlib.sha256(played).hexdigest()[:16]}
 
     @cached_property
     def _bit_of_move(self) -> Int[np.ndarray, " move"]:
@@ -81,27 +110,28 @@ class Variant:
         games: Int[np.ndarray, " chosen"],
         tokens: Int[np.ndarray, "game pos"],
     ) -> None:
-        engine.sample(self.rules, seeds, games, self._token_of_bit, tokens)
+        engine.run(engine.sample, self.rules, seeds, games, self._token_of_bit, tokens)
 
     def sample_revealing(
         self, rival: Variant, seed: int, eagerness: float, n_plies: int
     ) -> Int[np.ndarray, " pos"]:
         moves = np.empty(n_plies, dtype=np.int64)
-        engine.sample_revealing(self.rules, rival.rules, engine.Bits(seed), eagerness, moves)
+        state = engine.Bits(seed)
+        engine.run(engine.sample_revealing, self.rules, rival.rules, state, eagerness, moves)
         return self._token_of_bit[moves]
 
     def replay(self, tokens: Int[np.ndarray, "game pos"]) -> Replay:
-        (me, you, legal), lengths = engine.replay(self.rules, self._bit_of_token[tokens])
-        return Replay(self, me, you, legal, lengths)
+        states, lengths = engine.run(engine.replay, self.rules, self._bit_of_token[tokens])
+        return Replay(self, tokens, states[0], states[1], states[2], lengths)
 
     def legal_regardless(
         self, tokens: Int[np.ndarray, "game pos"]
     ) -> UInt64[np.ndarray, "game pos"]:
-        return engine.legal_regardless(self.rules, self._bit_of_token[tokens])
+        return engine.run(engine.legal_regardless, self.rules, self._bit_of_token[tokens])
 
     def encode(self, moves: list[int]) -> tuple[Int[np.ndarray, " pos"], Int[np.ndarray, " move"]]:
         """A record's tokens, with the passes that it leaves out, and the position of each move."""
-        plies = engine.ply_numbers(self.rules, self._bit_of_move[moves])
+        plies = engine.run(engine.ply_numbers, self.rules, self._bit_of_move[moves])
         tokens = np.full(plies.max(initial=-1) + 1, self.token_of_move[-1])
         tokens[plies] = self.token_of_move[moves]
         return tokens, plies
@@ -109,7 +139,7 @@ class Variant:
     def legal_after(self, boards: Int[np.ndarray, "n square"]) -> Bool[np.ndarray, "n vocab"]:
         """The tokens that "yours" may play on any boards, reachable or not."""
         me, you = self._pack(boards == YOURS), self._pack(boards == MINE)
-        return self.legal_tokens(engine.legal_squares_of_each(self.rules, me, you))
+        return self.legal_tokens(engine.run(engine.legal_squares_of_each, self.rules, me, you))
 
     def legal_tokens(self, bits: UInt64[np.ndarray, "*batch"]) -> Bool[np.ndarray, "*batch vocab"]:
         legal = np.zeros((*bits.shape, len(self.vocab)), dtype=bool)
@@ -117,7 +147,18 @@ class Variant:
         legal[..., self.token_of_move[-1]] = bits == 0
         return legal
 
-    def symmetries(self) -> Int[np.ndarray, "8 vocab"]:
+    def symmetries(self) -> Int[np.ndarray, "8 vocab"] | None:
+        """Where the square's eight symmetries send each token, if the rules have all of them.
+
+        The four that exchange the diagonals may also exchange the colours of the start, as a tied
+        model can tell those from the others.
+        """
+        if not self.rule_set.is_composed or not self.rule_set.looks_every_way_alike():
+            return None
+        for moved, keeps in zip(square.images(self.size), square.KEEPS_DIAGONALS, strict=True):
+            allowed = [self.start] if keeps > 0 else [self.start, self.start[::-1]]
+            if not any(np.array_equal(self.start[:, moved], each) for each in allowed):
+                return None
         images = np.tile(np.arange(len(self.vocab)), (8, 1))
         images[:, self.token_of_move[:-1]] = self.token_of_move[square.images(self.size)]
         return images
@@ -137,6 +178,7 @@ class Replay:
     """Games under one variant's rules. The bitboards start before the first ply."""
 
     variant: Variant
+    tokens: Int[np.ndarray, "game pos"]
     me: UInt64[np.ndarray, "game pos+1"]
     you: UInt64[np.ndarray, "game pos+1"]
     legal_squares: UInt64[np.ndarray, "game pos+1"]
@@ -151,12 +193,11 @@ class Replay:
         return moved * np.int8(MINE) + to_move * np.int8(YOURS)
 
     def of_squares(self, label: str) -> Int[np.ndarray, "game pos square"]:
-        if label == "flipped":  # or, in DelFlank, removed
-            return self.variant.unpack(self.you[:, :-1] & ~self.me[:, 1:]).view(np.int8)
+        if label == "flipped":  # or removed
+            lost = self.you[:, :-1] & ~self.me[:, 1:] | self.me[:, :-1] & ~self.you[:, 1:]
+            return self.variant.unpack(lost).view(np.int8)
         if label == "played":
-            return self.variant.unpack(self.you[:, 1:] & ~(self.me | self.you)[:, :-1]).view(
-                np.int8
-            )
+            return (self.tokens[..., None] == self.variant.token_of_move[:-1]).view(np.int8)
         boards = self.boards()
         if label == "colour":  # Black is "mine" after the first ply, and after every other one
             boards[:, 1::2] = SWAPPED[boards[:, 1::2]]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,28 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from mwi.choices import require_one_of
-from mwi.worlds.base import Episodes, PackedProbs, Target, World, check_sample, token_array
+from mwi.worlds import mixtures
+from mwi.worlds.arrays import check_sample, token_array
+from mwi.worlds.base import Episodes, PackedProbs, Target, World
+from mwi.worlds.othello import rule_sets
+from mwi.worlds.othello.ambiguous_prefixes import settling_pairs
 from mwi.worlds.othello.board import OF_SQUARES, BoardWorld
 from mwi.worlds.othello.io import reading
-from mwi.worlds.othello.variants import PAD, Replay, Variant
+from mwi.worlds.othello.rule_sets import BUILT_IN, RuleSet
+from mwi.worlds.othello.variants import PAD, Replay, Variant, on_board
+from mwi.worlds.registry import SMALL
 
-SMALL = "-6x6"
 MAX_GAMES = 10_000_000
 _GAMES_PER_TASK = 4096
+
+
+def built_in(name: str) -> Othello:
+    return Othello({BUILT_IN[name]: 1}, 8)
+
+
+def restored(name: str, **stored: Any) -> Othello:
+    """The variant that a card defines."""
+    return Othello({rule_sets.from_json(name, **stored): 1}, 8)
 
 
 class Othello(BoardWorld):
@@ -29,22 +44,17 @@ class Othello(BoardWorld):
 
     label_names = ("board", "legal", "variant", "posterior", "colour", "flipped", "played")
 
-    def __init__(self, weights: Mapping[str, float], size: int) -> None:
-        self.size = size
-        self.variants = tuple(weights)
+    def __init__(self, weights: Mapping[RuleSet, float], size: int) -> None:
+        self.size, self._weights = size, dict(weights)
+        self._variants = tuple(on_board(rule_set, size) for rule_set in weights)
+        self.variants = tuple(variant.name for variant in self._variants)
         self.prior = np.array(list(weights.values())) / sum(weights.values())
-        self._variants = tuple(Variant(name, size) for name in weights)
         self.squares = self._variants[0].squares
         self.vocab = ("pad", *self.squares, "pass")
-        if self.variants == ("iago",):
+        if len({variant.vocab for variant in self._variants}) == 1:
             self.vocab = self._variants[0].vocab
-        self.n_ctx = size**2 - 4
-        equal = len(set(weights.values())) == 1
-        parts = (
-            name if equal else f"{name}:{np.format_float_positional(weight, trim='-')}"
-            for name, weight in weights.items()
-        )
-        self.name = "+".join(parts) + (SMALL if size == 6 else "")
+        self.n_ctx = size**2 - max(4, *(int(variant.start.sum()) for variant in self._variants))
+        self.name = mixtures.name_of(self.variants, weights.values()) + (SMALL if size == 6 else "")
 
     def sample(self, n: int, seed: int = 0) -> Episodes:
         """Draw `n` full-length games. The first games of a seed are the same whatever `n` is."""
@@ -103,6 +113,13 @@ class Othello(BoardWorld):
             probs += replay.legal() * (share / replay.n_choices()[:, 1:])[..., None]
         return probs
 
+    def first_token_probs(self) -> Float[np.ndarray, " vocab"]:
+        nothing = np.full((1, 1), PAD)
+        legal = np.array(
+            [v.legal_tokens(v.replay(nothing).legal_squares[0])[0] for v in self._variants]
+        )
+        return self.prior @ (legal / legal.sum(1, keepdims=True))
+
     def target(
         self, games: Episodes, name: str, *, variant: str | None = None, **options: Any
     ) -> Target:
@@ -117,12 +134,16 @@ class Othello(BoardWorld):
         candidates = self._candidates(games, replays, variant)
         if name == "variant":
             indices = [np.full(games.mask.shape, i, dtype=np.int8) for i in range(len(replays))]
-            return Target(*_agreed(indices, candidates), "classes", self.variants)
+            return Target(*mixtures.agreed(indices, candidates), "classes", self.variants)
         if name in OF_SQUARES:
             boards = [replay.of_squares(name) for replay in replays]
-            return Target(*_agreed(boards, candidates), "classes", OF_SQUARES[name], self.squares)
+            return Target(
+                *mixtures.agreed(boards, candidates), "classes", OF_SQUARES[name], self.squares
+            )
         legal = [replay.legal().view(np.int8) for replay in replays]
-        return Target(*_agreed(legal, candidates), "classes", ("illegal", "legal"), self.vocab)
+        return Target(
+            *mixtures.agreed(legal, candidates), "classes", ("illegal", "legal"), self.vocab
+        )
 
     def pairs(
         self,
@@ -141,32 +162,36 @@ class Othello(BoardWorld):
             length: The number of moves in each game. The default is half of a whole game.
             pos: The position at which they differ, from 1 on. The default is the last or, if
                 `settling`, the third from the end.
-            settling: In a mixture of Classic and NoMidFlip, let that move be the first that only
-                one of them allows. The clean game is then NoMidFlip, and the corrupt one Classic.
-                At the end, each variant has a move that is its own in both games.
+            settling: In a mixture of two variants, let that move be the first that only one of
+                them allows. The clean game is then of the second variant, and the corrupt one of
+                the first; of Classic and NoMidFlip, Classic always counts as the first. At the
+                end, each variant has a move that is its own in both games.
         """
         if not settling:
             return super().pairs(n, seed, length=length, pos=-1 if pos is None else pos)
-        from mwi.worlds.othello.ambiguous_prefixes import settling_pairs
-
-        return settling_pairs(
-            self, n, seed, self.n_ctx // 2 if length is None else length, -3 if pos is None else pos
+        rivals, length = self._rivals(), self.n_ctx // 2 if length is None else length
+        two = Othello({rival.rule_set: 1 for rival in rivals}, self.size)
+        found = settling_pairs(two, n, seed, length, -3 if pos is None else pos)
+        clean, corrupt = (
+            replace(self.from_tokens(tokens), variant=np.full(n, self._variants.index(made_by)))
+            for tokens, made_by in zip(found, rivals[::-1], strict=True)
         )
+        return clean, corrupt
 
     def only_in(self, variant: str, *games: Episodes) -> Bool[np.ndarray, "game vocab"]:
         """Return the next moves that one variant allows and the other does not, as a mask.
 
-        It is for a mixture of Classic and NoMidFlip. If a game has ruled a variant out, that one's
-        board is played on regardless.
+        It is for a mixture of two variants. If a game has ruled a variant out, that one's board is
+        played on regardless.
 
         Args:
-            variant: `"classic"` or `"nomidflip"`.
+            variant: The name of one of the two.
             *games: Some `Episodes`. Given several, such as both halves of `pairs`, the mask has the
                 moves that are so in all of them.
         """
         own = self._variant(variant)
         if own not in (rivals := self._rivals()) or not games:
-            raise ValueError("name classic or nomidflip, and give some games")
+            raise ValueError(f"name {rivals[0].name} or {rivals[1].name}, and give some games")
         other = rivals[1 - rivals.index(own)]
         found = [
             own.legal_tokens(own.legal_regardless(each.tokens)[each.last()])
@@ -232,7 +257,27 @@ class Othello(BoardWorld):
         return chosen[..., None] & np.array([r.possible() for r in replays])
 
     def includes_world(self, other: World) -> bool:
-        return isinstance(other, Othello) and set(other.variants) <= set(self.variants)
+        return isinstance(other, Othello) and other._weights.keys() <= self._weights.keys()
+
+    def variant_worlds(self) -> Mapping[str, World]:
+        return {rules.name: Othello({rules: 1}, self.size) for rules in self._weights}
+
+    def definition(self) -> dict[str, Any] | None:
+        return {v.name: v.stored for v in self._variants if v.name not in BUILT_IN} or None
+
+    def _on_the_small_board(self) -> World:
+        return Othello(self._weights, 6)
+
+    def _mixed(self, weights: Mapping[World, float]) -> World | None:
+        single = {w: x for w, x in weights.items() if isinstance(w, Othello) and len(w.prior) == 1}
+        if len(single) < len(weights):
+            return None
+        if len({each.size for each in single}) > 1:
+            names = ", ".join(each.name for each in single)
+            raise ValueError(f"cannot mix 8x8 and 6x6 boards: {names}")
+        if len({each.variants for each in single}) < len(single):
+            raise ValueError("a mixture cannot have a variant of Othello twice")
+        return Othello({each._variants[0].rule_set: x for each, x in single.items()}, self.size)
 
     def packed_probs(self, games: Episodes) -> PackedProbs:
         replays = self._replay(games)
@@ -241,14 +286,17 @@ class Othello(BoardWorld):
         sets, bits = zip(*(replay.legal_bits() for replay in replays), strict=True)
         return PackedProbs(np.stack(sets), chances.astype(np.float32), np.stack(bits))
 
-    def token_symmetries(self) -> Int[np.ndarray, "map 8 vocab"]:
-        return np.unique([variant.symmetries() for variant in self._variants], axis=0)
+    def token_symmetries(self) -> Int[np.ndarray, "map 8 vocab"] | None:
+        maps = [found for v in self._variants if (found := v.symmetries()) is not None]
+        return np.unique(maps, axis=0) if len(maps) == len(self._variants) else None
 
     def disputed_moves(self, games: Episodes) -> Bool[np.ndarray, "game pos vocab"]:
         one, other = self._rivals()
         either = one.replay(games.tokens).possible() | other.replay(games.tokens).possible()
         squares = one.legal_regardless(games.tokens) ^ other.legal_regardless(games.tokens)
-        return np.pad(one.unpack(squares * either), [(0, 0), (0, 0), (1, 1)])  # padding, the pass
+        disputed = one.legal_tokens(squares * either)
+        disputed[..., one.token_of_move[-1]] = False
+        return disputed
 
     def card_notes(self, settings: Mapping[str, Any]) -> list[str]:
         notes = []
@@ -262,8 +310,9 @@ class Othello(BoardWorld):
                 f"In {share:.0%} of games, moves were chosen to give the rules away. "
                 "The targets still assume uniform play."
             )
-        if (classic := settings["lean"]) != 0.5:
-            notes.append(f"For the first half of the run, {classic:.0%} of those were Classic.")
+        if share and (lean := settings["lean"]) != 0.5:
+            first = self._rivals()[0].rule_set.title
+            notes.append(f"For the first half of the run, {lean:.0%} of those were {first}.")
         return notes
 
     def sample_revealing(self, n: int, seed: int, first_share: float) -> Episodes:
@@ -277,23 +326,16 @@ class Othello(BoardWorld):
         return Episodes(self, tokens, np.ones(tokens.shape, dtype=bool))
 
     def _rivals(self) -> list[Variant]:
-        """The other variants give themselves away within a few plies."""
-        rivals = [Variant(name, self.size) for name in ("classic", "nomidflip")]
-        drawn = self._drawn()
-        if not all(rival in drawn for rival in rivals):
-            raise ValueError(f"this needs a mixture of classic and nomidflip, not {self.name}")
-        return [drawn[drawn.index(rival)] for rival in rivals]
+        """The two variants whose moves are set against each other.
 
-
-def _agreed(
-    labels: list[Int[np.ndarray, "game pos *feature"]],
-    candidates: Bool[np.ndarray, "variant game pos"],
-) -> tuple[Int[np.ndarray, "game pos *feature"], Bool[np.ndarray, "game pos"]]:
-    """Each position's label where its candidate variants agree, else -1; and that mask."""
-    values, mask = labels[0].copy(), candidates.sum(0) > 0
-    for label, candidate in zip(labels[1:], candidates[1:], strict=True):
-        values[candidate] = label[candidate]
-    for label, candidate in zip(labels[:-1], candidates[:-1], strict=True):
-        mask &= ~candidate | (values == label).all(axis=tuple(range(2, values.ndim)))
-    values[~mask] = -1
-    return values, mask
+        Among more than two they are Classic and NoMidFlip, as the other built-in ones give
+        themselves away within a few plies.
+        """
+        drawn = {variant.name: variant for variant in self._drawn()}
+        names = {"classic", "nomidflip"}
+        rivals = [drawn[name] for name in (sorted(names) if names <= drawn.keys() else drawn)]
+        if len(rivals) != 2 or rivals[0].vocab != rivals[1].vocab:
+            raise ValueError(
+                f"this needs a mixture of two variants with the same tokens, not {self.name}"
+            )
+        return rivals

@@ -14,7 +14,8 @@ from jaxtyping import Float, Int, Shaped
 from numpy.typing import ArrayLike
 
 from mwi.choices import require_one_of
-from mwi.worlds.base import Episodes, Target, World, check_sample, padded, token_array
+from mwi.worlds.arrays import check_sample, padded, token_array
+from mwi.worlds.base import Episodes, Target, World
 from mwi.worlds.poker import cards, grammar, labels, observer, simulate, vocab
 from mwi.worlds.poker.betting import BIG_BLIND, SMALL_BLIND
 from mwi.worlds.poker.observer import N_BUCKETS
@@ -66,6 +67,10 @@ _PRESETS = {
 }
 
 
+def built_in(name: str) -> Holdem:
+    return Holdem()
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Hands(Episodes):
     """Episodes that keep the whole hand behind each view, as tokens lose cards and amounts."""
@@ -83,6 +88,7 @@ class Holdem(World):
     label_names = tuple(_OPTIONS)
     name = "holdem"
     n_ctx = N_CTX
+    pages = "poker"
 
     def sample(self, n: int, seed: int = 0) -> Hands:
         """Draw `n` hands. The first hands of a seed are the same whatever `n` is."""
@@ -163,6 +169,11 @@ class Holdem(World):
         if games.world.vocab != self.vocab:
             raise ValueError(f"these games are from {games.world.name}, not {self.name}")
         return games.tokens * games.mask
+
+    def sample_to_show(self, n: int, seed: int) -> Episodes:
+        """Hands of two, with some betting to go by."""
+        hands = self.sample(10 * n, seed)
+        return hands[hands.target("belief_buckets").mask.sum(1) >= 3][:n]
 
     def probs_hold_for(self, games: Episodes) -> bool:
         return games.origins is None  # real players have policies of their own
