@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> Output:
 
     cards = {name: read_card(locate(name)) for name in shipped()}
     lines = [
-        f"Worlds: {', '.join(names())}. Mix Othello's with +; add -6x6 for the small board.",
+        f"Worlds: {', '.join(names())}. Mix them with +; add -6x6 for Othello's small board.",
         "Models:",
     ]
     lines += [f"  {name:<23}{describe(card)}" for name, card in cards.items()]

@@ -30,12 +30,14 @@ def column(text: str) -> str | int:
 def read_games(
     world: mwi.World, args: argparse.Namespace, read: Any, **options: Any
 ) -> mwi.Episodes:
-    """By one of the world's readers, with the flags that it has a use for."""
-    if args.column is not None:
-        if "column" not in inspect.signature(world.read).parameters:
-            raise ValueError(f"--column goes with files of Othello, and not of {world.name}")
-        read, options = world.read, {"column": args.column}
-    return read(args.games, skip_invalid=args.skip_invalid, **options)
+    """By one of the world's readers, which is given only the flags that were used."""
+    options |= {"column": args.column, "skip_invalid": args.skip_invalid or None}
+    options = {name: value for name, value in options.items() if value is not None}
+    taken = inspect.signature(world.read).parameters
+    for name in sorted(options.keys() - taken.keys()):
+        if not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+            raise ValueError(f"--{name.replace('_', '-')} does not go with files of {world.name}")
+    return (world.read if "column" in options else read)(args.games, **options)
 
 
 def whole_number(text: str) -> int:

@@ -33,8 +33,6 @@ from mwi.viz import theme
 from mwi.worlds.base import FIT_SEED, TUNE_SEED, Episodes
 from mwi.worlds.othello.board import BoardWorld
 from mwi.worlds.othello.variants import CLASSES, PAD, Variant
-from mwi.worlds.othello.world import SMALL
-from mwi.worlds.registry import world
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -212,10 +210,11 @@ class Boards(Tokens):
     @cached_property
     def _difference(self) -> tuple[Tensor, list[str]]:
         """Each head's mean output late in games of the second variant, less that in the first's."""
-        names = [rules.name + SMALL * (rules.size == 6) for rules in self._variants[::-1]]
+        worlds = [self.world.variant_worlds()[rules.name] for rules in self._variants[::-1]]
+        names = [world.name for world in worlds]
         n_ctx = inputs.size(self.model, "n_ctx") or self.world.n_ctx
         late = slice(2 * n_ctx // 3, None)
-        games = (world(name).sample(_DIRECTION_GAMES, FIT_SEED) for name in names)
+        games = (world.sample(_DIRECTION_GAMES, FIT_SEED) for world in worlds)
         sampled = f"mwi.world(name).sample({_DIRECTION_GAMES}, seed={FIT_SEED}) for name in {names}"
         code = [
             f"each_variant = [{sampled}]",
@@ -324,3 +323,6 @@ class Boards(Tokens):
         hint = "This is the layer that holds it best. On a single game, a probe's reading is noisy."
         axes: dict[str, Any] = {"x_title": "move", "y_range": [-0.04, 1.04], "hint": hint}
         return chart(f"the chance that this game is {name}", moves, series, **axes)
+
+
+VIEW = Boards

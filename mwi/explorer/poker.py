@@ -8,7 +8,7 @@ import numpy as np
 
 from mwi.explorer.tokens import Tokens
 from mwi.explorer.view import MODEL, Control, Panel, buttons, chart, text
-from mwi.studies.html import pages
+from mwi.studies.poker import replay_page
 from mwi.viz import theme
 from mwi.worlds.poker import vocab
 from mwi.worlds.poker.narration import Moment, amount, moments, word_for
@@ -41,7 +41,7 @@ class Hand(Tokens):
         }
         now = self._moments()[len(self.prefix) - 1]
         panels = [
-            {"kind": "table", "html": str(pages.poker_table(now))},
+            {"kind": "table", "html": str(replay_page.table(now))},
             *[buttons(self._buttons()), self._strip(run), self._prediction(run)],
             *self._circuit_panels(run),
         ]
@@ -103,3 +103,6 @@ class Hand(Tokens):
     def _reading_code(self) -> list[str]:
         layer = self.settings["layer"]
         return [f"{name} = {name}_probe.predict({MODEL}, tokens)[{layer}, 0]" for name in _LABELS]
+
+
+VIEW = Hand

@@ -139,6 +139,8 @@ class Tokens(View):
             lines.append(f"{MODEL} = mwi.load({str(self.source)!r})")
         else:
             lines.append(f"{MODEL} = model  # the one that you gave to explore")
+        if self.world and self._world_code == "world":
+            lines.append("# `world` is that of the games that you gave to explore.")
         if self._given_direction is not None:
             lines.append(f"{DIRECTION} = direction  # the one that you gave to explore")
         lines += [*self._setup_code(), f"tokens = torch.tensor([{self.prefix}])"]
@@ -147,10 +149,7 @@ class Tokens(View):
             body = [f"probs = {MODEL}(tokens)[0, -1].softmax(-1)", *self._reading_code()]
             lines += inside(blocks, ("\n    " if blocks else "\n").join(body))
         shown = {name: value for name, value in self._state().items() if name != "game"}
-        world = self.world and (registry.find(self.world.name) or inputs.world_of(self.model))
-        games = (
-            f"mwi.world({world.name!r}).from_tokens([{self.line}])" if world else str([self.line])
-        )
+        games = f"{self._world_code}.from_tokens([{self.line}])" if self.world else str([self.line])
         given = {"probe": self._given_probe, "direction": self._given_direction}
         passed = [f"{name}=explored_{name}" for name, value in given.items() if value is not None]
         if self._circuit:
@@ -290,11 +289,16 @@ class Tokens(View):
                 self._probes[key] = load_probe(self.source, label, **named), code
         if key not in self._probes:
             assert self.world is not None
-            n = _FIT_TOKENS // self._usual_length
-            games = f"mwi.world({self.world.name!r}).sample({n}, seed={FIT_SEED})"
+            n = max(_FIT_TOKENS // self._usual_length, 2)
+            games = f"{self._world_code}.sample({n}, seed={FIT_SEED})"
             probe = train_probe(self.model, self.world.sample(n, FIT_SEED), label, **named)
             self._probes[key] = probe, call("mwi.train_probe", MODEL, games, repr(label), **named)
         return self._probes[key]
+
+    @cached_property
+    def _world_code(self) -> str:
+        assert self.world is not None
+        return f"mwi.world({self.world.name!r})" if registry.find(self.world.name) else "world"
 
     @cached_property
     def _usual_length(self) -> int:

@@ -6,6 +6,7 @@ import copy
 import json
 import os
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Self
 
 import anywidget
@@ -17,9 +18,6 @@ from torch import Tensor
 from mwi import inputs
 from mwi.explorer.agent import Episode
 from mwi.explorer.circuit import CircuitPanel
-from mwi.explorer.othello import Boards
-from mwi.explorer.poker import Hand
-from mwi.explorer.tokens import Tokens
 from mwi.explorer.view import View
 from mwi.hooks.access import sites
 from mwi.hooks.access.sites import Hookable
@@ -29,9 +27,7 @@ from mwi.inputs import prompts
 from mwi.models.loading import load
 from mwi.studies.html import pages
 from mwi.viz import theme
-from mwi.worlds.base import TEST_SEED, Episodes
-from mwi.worlds.othello.board import BoardWorld
-from mwi.worlds.poker.world import Holdem
+from mwi.worlds.base import TEST_SEED, Episodes, World
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -100,7 +96,7 @@ class Explorer(anywidget.AnyWidget):
     def _after(self, settings: dict[str, Any], click: tuple[str, int] | None = None) -> str:
         view = copy.copy(self._view)
         view.settings = dict(view.settings)
-        order = ["game", "tokens", "move", "variant", "node"]
+        order = ["game", "tokens", "move", "variant", "label", "node"]
         for name in sorted(settings, key=lambda name: [*order, name].index(name)):
             view.set(name, settings[name])
         if click:
@@ -144,14 +140,14 @@ def explore(
     """Open a live view of a model in JupyterLab, in which each click runs the model again.
 
     For Othello it shows the true board, the board that a probe reads, the predicted moves and a
-    head's attention, and lets you play moves, edit the model's board and steer a head. Poker,
-    agents and any other model each have a view of their own.
+    head's attention, and lets you play moves, edit the model's board and steer a head. Poker and
+    agents have views of their own. Any other world has its labels beside what probes read.
 
     Args:
         model: A model or an agent, or anything that `load` takes.
         games: The games to step through, or a transcript such as `"f5 d6 c3"`.
             By default, twenty are drawn from the model's world.
-        probe: The probe that reads an Othello board, in place of the one kept with the model.
+        probe: A probe of the board or of another label, in place of the one kept with the model.
         direction: What a head is steered along: one vector, or `[layer, head, d_head]`.
         circuit: A `Circuit` to draw, whose nodes can be looked at and whose edges switched off.
         corrupt: A partner for each game, which gives what an edge carries when it is off. Without
@@ -179,20 +175,12 @@ def explore(
     world = inputs.world_of(loaded)
     if games is None and world is None:
         raise ValueError("the model names no world to draw games from; pass games")
-    if games is None and isinstance(world, Holdem):  # hands of two, with some betting to go by
-        hands = world.sample(10 * _GAMES, TEST_SEED)
-        games = hands[hands.target("belief_buckets").mask.sum(1) >= 3][:_GAMES]
-    if world is not None and not isinstance(games, Episodes):
-        games = (
-            world.sample(_GAMES, TEST_SEED) if games is None else inputs.as_episodes(loaded, games)
-        )
-    assert games is not None
-    world = games.world if isinstance(games, Episodes) else None
-    view = (
-        Boards if isinstance(world, BoardWorld) else Hand if isinstance(world, Holdem) else Tokens
-    )
-    if view is Tokens and probe is not None:
-        raise ValueError("probe= goes with games of Othello")
+    if world is not None and games is None:
+        games = world.sample_to_show(_GAMES, TEST_SEED)
+    elif world is not None:
+        games = inputs.as_episodes(loaded, games)
+    shown = games.world if isinstance(games, Episodes) else World
+    view = resolve_name(f"mwi.explorer.{shown.pages}:VIEW")
     if circuit is None and corrupt is not None:
         raise ValueError("corrupt= goes with circuit=")
     panel = None

@@ -11,10 +11,9 @@ from typing import Any
 from mwi import inputs
 from mwi.cleanup import tool
 from mwi.hooks.access.sites import Hookable, fingerprint
+from mwi.studies.context import StudyContext
 from mwi.studies.findings import Study
 from mwi.studies.names import OF_AGENTS, STUDIES
-from mwi.studies.othello.context import StudyContext
-from mwi.studies.poker import study as poker
 
 GAMES = 300
 _FEWEST, _MOST = 12, 5000
@@ -76,24 +75,27 @@ def study(
         raise ValueError(f"only routing takes a layer and a head, not {name}")
     if model is None and not entry.models:
         raise ValueError(f"name the model to run the study {name} on")
-    source, settings = entry.models[0] if model is None else model, {}
+    source = entry.models[0] if model is None else model
     if device is not None:
         inputs.usable_device(device, "study")
         if not isinstance(source, str | os.PathLike):
             raise ValueError("a loaded model is studied where it is; move it, and leave out device")
-    if name == "poker":
-        if world not in (None, "holdem"):
-            raise ValueError(f"the poker study is of holdem, not of {world}")
-        loaded, settings["world"] = poker.poker_model(source, device), "holdem"
-        panels = poker.panels(loaded, n)
-    else:
-        context = StudyContext.load(source, n, world, device)
-        run = resolve_name(f"mwi.studies.{entry.function}")
-        loaded, panels = context.model, run(context, **options)
-        settings = {"world": context.world.name, "variants": "+".join(context.variants)}
-    named = str(source) if isinstance(source, str | os.PathLike) else "a loaded model"
-    identity: dict[str, Any] = {"model": named, "fingerprint": fingerprint(loaded)}
-    return Study(name, entry.title, {**identity, **settings, "n": n, **options}, panels)
+    context = resolve_name(f"mwi.studies.{entry.context}").load(source, n, world, device)
+    return run(name, context, **options)
+
+
+@tool
+def run(name: str, context: StudyContext, **options: Any) -> Study:
+    entry = STUDIES[name]
+    panels = resolve_name(f"mwi.studies.{entry.function}")(context, **options)
+    settings = {
+        "model": str(context.source or "a loaded model"),
+        "fingerprint": fingerprint(context.model),
+        "world": context.world.name,
+        "variants": "+".join(context.variants),
+        "n": context.n,
+    }
+    return Study(name, entry.title, settings | options, panels)
 
 
 def _of_agents(name: str, speaker: Any, grid: dict[str, Any]) -> Study:

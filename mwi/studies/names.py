@@ -12,13 +12,21 @@ class Entry(NamedTuple):
     models: tuple[str, ...]
     """The shipped models that it is about, if any. The first is the default."""
 
+    @property
+    def context(self) -> str:
+        """The class that loads its model and checks its world, named as `function` is."""
+        return _CONTEXTS.get(self.function.partition(".")[0], "context:StudyContext")
+
+
+_CONTEXTS = {"othello": "othello.context:OthelloContext", "poker": "poker.study:PokerContext"}
+
 
 _TWO_RULES = ("classic+nomidflip-6x6", "classic+nomidflip-v2")
 _MIXED = (*_TWO_RULES, "classic+delflank-v2", "classic+iago-v2")
 _ALL = (*_MIXED, "classic", "nomidflip", "delflank", "iago")
 
 STUDIES = {
-    "quality": Entry("othello.quality:quality", "How well are the games predicted?", _ALL),
+    "quality": Entry("general.quality:quality", "How well are the games predicted?", _ALL),
     "boards": Entry("othello.boards:boards", "Is each variant's board held linearly?", _ALL),
     "geometry": Entry("othello.geometry:geometry", "How alike are two variants' probes?", _MIXED),
     "cross-probes": Entry(
@@ -42,7 +50,14 @@ STUDIES = {
         "Does the model commit early, and can it be brought back?",
         ("classic+delflank-v2",),
     ),
-    "labels": Entry("labels:labels", "Which of the world's labels does a linear probe read?", ()),
+    "labels": Entry(
+        "general.labels:labels", "Which of the world's labels does a linear probe read?", ()
+    ),
+    "belief-geometry": Entry(
+        "markov.belief_geometry:belief_geometry",
+        "Is the belief about the hidden state held linearly, and is it used?",
+        ("mess3", "rrxor"),
+    ),
     "poker": Entry("poker.study:panels", "Are there beliefs about unseen cards?", ("holdem",)),
 }
 

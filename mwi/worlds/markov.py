@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,26 @@ if TYPE_CHECKING:
 
 _MOST_ENTRIES, _LONGEST, _MOST_TOKENS = 250_000, 4096, 200_000_000
 _TOLERANCE = 1e-5
+
+# The depth and width of Shai et al.'s model of Mess3.
+_LAPTOP = {
+    "steps": 6000,
+    "games_per_step": 64,
+    "n_layers": 4,
+    "n_heads": 4,
+    "d_model": 64,
+    "d_mlp": 256,
+    "activation": "gelu",
+    "muon_rate": 0.004,
+    "adam_rate": 0.004,
+    "curriculum_share": 0,
+    "shard_tokens": 1024,
+}
+_PRESETS = {
+    "tiny": _LAPTOP | {"steps": 600, "n_layers": 2},
+    "short": _LAPTOP | {"steps": 2000},
+    "laptop": _LAPTOP,
+}
 
 
 def hidden_markov(
@@ -167,6 +187,9 @@ class HiddenMarkov(World):
                 "with a different title for each"
             )
         return simplices.of_arrays(named, self.states)
+
+    def training_presets(self) -> Mapping[str, Mapping[str, Any]]:
+        return _PRESETS
 
     def definition(self) -> dict[str, Any] | None:
         if registry.is_built_in(self):

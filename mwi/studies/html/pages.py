@@ -14,8 +14,6 @@ from markupsafe import Markup
 from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
-from mwi.worlds.poker.narration import Moment, amount
-
 if TYPE_CHECKING:
     from mwi.scoring.scoreboard import Scoreboard
     from mwi.studies.findings import Study
@@ -38,10 +36,6 @@ def render(template: str, **values: Any) -> str:
 
 def fragment(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(**values)
-
-
-def poker_table(now: Moment) -> Markup:
-    return Markup(fragment("table.html", now=now, amount=amount))
 
 
 @cache

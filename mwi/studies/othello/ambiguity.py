@@ -9,7 +9,8 @@ from mwi.hooks.access import sites
 from mwi.hooks.core.controls import as_untrained
 from mwi.hooks.probes.training import train_probe
 from mwi.results import Panel
-from mwi.studies.othello.context import StudyContext, implied_belief, means, only
+from mwi.studies.context import means, only
+from mwi.studies.othello.context import OthelloContext, implied_belief
 from mwi.studies.othello.identity import belief, belief_probe, from_tokens_alone, late_belief
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
 from mwi.worlds.othello.ambiguous_prefixes import AmbiguousPrefixes
@@ -17,14 +18,14 @@ from mwi.worlds.othello.ambiguous_prefixes import AmbiguousPrefixes
 _SITES = ("resid_mid", "resid_post")
 
 
-def ambiguity(context: StudyContext) -> list[Panel]:
-    context.require("classic", "nomidflip")
+def ambiguity(context: OthelloContext) -> list[Panel]:
+    context.require_rivals()
     prefixes = context.ambiguous_prefixes(TEST_SEED)
     return [*_both_boards(context, prefixes), *_identity(context), *_collapse(context, prefixes)]
 
 
-def prior(context: StudyContext) -> list[Panel]:
-    context.require("classic", "nomidflip")
+def prior(context: OthelloContext) -> list[Panel]:
+    context.require_rivals()
     prefixes = context.ambiguous_prefixes(TEST_SEED)
     beliefs = {
         "model": implied_belief(prefixes, context.logits(prefixes)),
@@ -32,8 +33,8 @@ def prior(context: StudyContext) -> list[Panel]:
         "prior": np.full(context.n, context.world.prior[1]),
     }
     about = (
-        "The probability of NoMidFlip on prefixes that both variants allow. The model's is the one "
-        "that explains how it splits its probability between the disputed moves."
+        f"The probability of {context.titles[1]} on prefixes that both variants allow. The model's "
+        "is the one that explains how it splits its probability between the disputed moves."
     )
     return [
         results.bars(
@@ -42,12 +43,12 @@ def prior(context: StudyContext) -> list[Panel]:
             means(beliefs).assign(prefixes="ambiguous"),
             x="prefixes",
             by="arm",
-            y="P(nomidflip)",
+            y=f"P({context.variants[1]})",
         )
     ]
 
 
-def _both_boards(context: StudyContext, prefixes: AmbiguousPrefixes) -> list[Panel]:
+def _both_boards(context: OthelloContext, prefixes: AmbiguousPrefixes) -> list[Panel]:
     best = int(
         _read_both(context, context.ambiguous_prefixes(TUNE_SEED))["both right"].mean(0).argmax()
     )
@@ -70,7 +71,7 @@ def _both_boards(context: StudyContext, prefixes: AmbiguousPrefixes) -> list[Pan
     ]
 
 
-def _read_both(context: StudyContext, prefixes: AmbiguousPrefixes) -> dict[str, np.ndarray]:
+def _read_both(context: OthelloContext, prefixes: AmbiguousPrefixes) -> dict[str, np.ndarray]:
     truths, right = [], {}
     for variant in context.variants:
         truths.append(prefixes.last(prefixes.games.labels("board", variant=variant)))
@@ -81,7 +82,7 @@ def _read_both(context: StudyContext, prefixes: AmbiguousPrefixes) -> dict[str, 
     return {arm: (hits & differ).sum(2) / differ.sum(2) for arm, hits in right.items()}
 
 
-def _identity(context: StudyContext) -> list[Panel]:
+def _identity(context: OthelloContext) -> list[Panel]:
     # A game gives 64 labels a move for a board probe, and about one in all for this.
     model, fitted = context.model, context.games(FIT_SEED, 20 * context.n)
     games, tuning = context.games(TEST_SEED, 6 * context.n), context.games(TUNE_SEED, 2 * context.n)
@@ -130,13 +131,14 @@ def _identity(context: StudyContext) -> list[Panel]:
     ]
 
 
-def _collapse(context: StudyContext, prefixes: AmbiguousPrefixes) -> list[Panel]:
+def _collapse(context: OthelloContext, prefixes: AmbiguousPrefixes) -> list[Panel]:
     """The prefixes differ in one move, so how the training games were drawn cannot give it away."""
     rng, steps = np.random.default_rng(TEST_SEED), range(5)
+    first, second = (f"a {title}-only move" for title in context.titles)
     first_moves = {
-        "a Classic-only move": prefixes.only[:, 0],
+        first: prefixes.only[:, 0],
         "a move that both allow": prefixes.both,
-        "a NoMidFlip-only move": prefixes.only[:, 1],
+        second: prefixes.only[:, 1],
     }
     before = implied_belief(prefixes, context.logits(prefixes))
     beliefs = {}
@@ -149,18 +151,18 @@ def _collapse(context: StudyContext, prefixes: AmbiguousPrefixes) -> list[Panel]
                 believed = implied_belief(onward, context.logits(onward))
             found.append(np.where(counted, believed, np.nan))
         beliefs[arm] = np.stack(found, 1)
-    gap = beliefs["a NoMidFlip-only move"][:, 1:] - beliefs["a Classic-only move"][:, 1:]
+    gap = beliefs[second][:, 1:] - beliefs[first][:, 1:]
     gaps = np.nansum(gap, 1, keepdims=True), (~np.isnan(gap)).sum(1, keepdims=True)
     return [
         results.curves(
             "collapse",
-            "The probability of NoMidFlip that the model's output implies, after one move that "
-            "settles the game or does not, and further moves that both boards allow. An exact "
-            "predictor goes to 0 or 1 at once.",
+            f"The probability of {context.titles[1]} that the model's output implies, after one "
+            "move that settles the game or does not, and further moves that both boards allow. An "
+            "exact predictor goes to 0 or 1 at once.",
             means(beliefs, moves=steps),
             x="moves",
             by="arm",
-            y="P(nomidflip)",
+            y=f"P({context.variants[1]})",
         ),
         Panel(
             "collapse gap",

@@ -8,11 +8,12 @@ from mwi import results, stats
 from mwi.hooks.core.controls import as_untrained
 from mwi.hooks.probes.training import train_probe
 from mwi.results import Panel
-from mwi.studies.othello.context import StudyContext, only
+from mwi.studies.context import only
+from mwi.studies.othello.context import OthelloContext
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
 
 
-def boards(context: StudyContext) -> list[Panel]:
+def boards(context: OthelloContext) -> list[Panel]:
     model, by_layer, by_move, best = context.model, {}, {}, {}
     for variant in context.variants:
         probe = context.board_probe(variant)

@@ -1,4 +1,4 @@
-"""Does a Classic+DelFlank model commit early, and can steering bring DelFlank back?"""
+"""Does a model commit early to its first variant, and can steering bring the second back?"""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from mwi import results, stats
 from mwi.evaluation import alpha_and_kl
 from mwi.hooks.steering.directions import mean_difference, steer
 from mwi.results import Panel
-from mwi.studies.othello.context import StudyContext, implied_belief, means
+from mwi.studies.context import means
+from mwi.studies.othello.context import OthelloContext, implied_belief
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
 from mwi.worlds.othello.ambiguous_prefixes import AmbiguousPrefixes
 
@@ -24,14 +25,14 @@ _LONGEST = 20
 _STRENGTHS = (0.5, 1, 2, 4)
 
 
-def commitment(context: StudyContext) -> list[Panel]:
-    context.require("classic", "delflank")
+def commitment(context: OthelloContext) -> list[Panel]:
+    context.require_rivals()
     lengths = range(1, min(_LONGEST, context.world.n_ctx // 2) + 1)
     prefixes = context.ambiguous_prefixes(TEST_SEED, lengths)
     return [*_beliefs(context, prefixes, lengths), *_recovery(context, prefixes, lengths)]
 
 
-def _beliefs(context: StudyContext, prefixes: AmbiguousPrefixes, lengths: range) -> list[Panel]:
+def _beliefs(context: OthelloContext, prefixes: AmbiguousPrefixes, lengths: range) -> list[Panel]:
     def by_length(values: np.ndarray) -> np.ndarray:
         return np.where(prefixes.lengths[:, None] == np.array(lengths), values[:, None], np.nan)
 
@@ -46,26 +47,26 @@ def _beliefs(context: StudyContext, prefixes: AmbiguousPrefixes, lengths: range)
         )
         for rules in context.world._variants
     }
-    late = prefixes.lengths >= 5
+    late, (first, second) = prefixes.lengths >= 5, context.titles
     axes = {"x": "moves", "by": "arm"}
     return [
         results.curves(
             "belief",
-            "The probability of DelFlank on prefixes that both variants allow: exactly, and as the "
-            "model's split between the disputed moves implies it.",
+            f"The probability of {second} on prefixes that both variants allow: exactly, and as "
+            "the model's split between the disputed moves implies it.",
             means(beliefs, moves=lengths),
-            y="P(delflank)",
+            y=f"P({context.variants[1]})",
             **axes,
         ),
         Panel(
             "committed",
-            "The probability of Classic, from move 5 on.",
+            f"The probability of {first}, from move 5 on.",
             means({"model": 1 - believed[late], "exact posterior": 1 - exact[late]}),
         ),
         results.curves(
             "likelihood",
-            "How likely each variant is to play these prefixes. DelFlank has more moves to choose "
-            "from, so an ideal predictor commits to Classic too.",
+            "How likely each variant is to play these prefixes. One with more moves to choose from "
+            "is the less likely, so an ideal predictor commits to the other too.",
             means(likelihoods, moves=lengths),
             y="log10 likelihood",
             **axes,
@@ -73,10 +74,10 @@ def _beliefs(context: StudyContext, prefixes: AmbiguousPrefixes, lengths: range)
     ]
 
 
-def _recovery(context: StudyContext, prefixes: AmbiguousPrefixes, lengths: range) -> list[Panel]:
+def _recovery(context: OthelloContext, prefixes: AmbiguousPrefixes, lengths: range) -> list[Panel]:
     model, layers = context.model, context.layers
     sets = (
-        context.games(FIT_SEED, variant=v).tokens[:, : lengths[-1]] for v in ("delflank", "classic")
+        context.games(FIT_SEED, variant=v).tokens[:, : lengths[-1]] for v in context.variants[::-1]
     )
     directions = mean_difference(model, *sets)
     noise = torch.randn(directions.shape, generator=torch.Generator().manual_seed(0))
@@ -115,9 +116,9 @@ def _recovery(context: StudyContext, prefixes: AmbiguousPrefixes, lengths: range
     return [
         results.curves(
             "recovery",
-            "The share of the gap to a perfect DelFlank predictor, in alpha, closed by adding "
-            "the difference of the variants' mean streams at one layer. Each layer's strength is "
-            "chosen on other prefixes.",
+            f"The share of the gap to a perfect {context.titles[1]} predictor, in alpha, closed by "
+            "adding the difference of the variants' mean streams at one layer. Each layer's "
+            "strength is chosen on other prefixes.",
             recovered,
             x="layer",
             by="arm",
@@ -130,7 +131,7 @@ def _recovery(context: StudyContext, prefixes: AmbiguousPrefixes, lengths: range
         ),
         results.curves(
             "board",
-            f"DelFlank's board as its probe reads it, with layer {best} steered.",
+            f"{context.titles[1]}'s board as its probe reads it, with layer {best} steered.",
             means(read, layer=layers),
             x="layer",
             by="arm",
@@ -140,7 +141,7 @@ def _recovery(context: StudyContext, prefixes: AmbiguousPrefixes, lengths: range
 
 
 def _alpha(
-    context: StudyContext, prefixes: AmbiguousPrefixes, edit: Any
+    context: OthelloContext, prefixes: AmbiguousPrefixes, edit: Any
 ) -> Float[np.ndarray, " game"]:
     p = torch.from_numpy(prefixes.legal[:, 1] / prefixes.legal[:, 1].sum(1, keepdims=True))
     with edit:
@@ -148,11 +149,11 @@ def _alpha(
 
 
 def _board(
-    context: StudyContext, prefixes: AmbiguousPrefixes, edit: Any
+    context: OthelloContext, prefixes: AmbiguousPrefixes, edit: Any
 ) -> Float[np.ndarray, "game layer"]:
     probe, truth = (
-        context.board_probe("delflank"),
-        prefixes.games.labels("board", variant="delflank"),
+        context.board_probe(context.variants[1]),
+        prefixes.games.labels("board", variant=context.variants[1]),
     )
     with edit:
         guesses = probe.predict(context.model, prefixes.games)

@@ -21,17 +21,17 @@ from mwi.hooks.probes.probe import Probe
 from mwi.hooks.probes.training import Options, fit
 from mwi.hooks.steering.directions import steer
 from mwi.results import Panel
-from mwi.studies.othello.context import StudyContext, means
+from mwi.studies.context import means
+from mwi.studies.othello.context import OthelloContext
 from mwi.studies.othello.identity import from_tokens_alone
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED, Episodes, Target
 from mwi.worlds.othello.variants import EMPTY
 
-_VARIANTS = ("classic", "nomidflip")
 _RANKS = (1, 2, 4, 8, 16)
 
 
-def conflict(context: StudyContext) -> list[Panel]:
-    context.require(*_VARIANTS)
+def conflict(context: OthelloContext) -> list[Panel]:
+    context.require_rivals()
     model, fitted = context.model, context.ambiguous_prefixes(FIT_SEED, n=2 * context.n_fit).games
     games, tuning = (context.ambiguous_prefixes(seed).games for seed in (TEST_SEED, TUNE_SEED))
 
@@ -84,7 +84,7 @@ def _beside_controls(
 
 
 def _boards(games: Episodes) -> list[np.ndarray]:
-    return [games.labels("board", variant=variant) for variant in _VARIANTS]
+    return [games.labels("board", variant=variant) for variant in games.world.variant_worlds()]
 
 
 def _squares_differ(games: Episodes) -> Target:
@@ -92,7 +92,7 @@ def _squares_differ(games: Episodes) -> Target:
 
 
 def _moves_differ(games: Episodes) -> Target:
-    one, other = (games.labels("legal", variant=variant) for variant in _VARIANTS)
+    one, other = (games.labels("legal", variant=v) for v in games.world.variant_worlds())
     return Target((one != other).any(2), games.mask, "numbers")
 
 
@@ -125,12 +125,13 @@ def _area(
     return stats.table(ranks, counts, {"layer": range(len(scores))})
 
 
-def _substrate(context: StudyContext, games: Episodes) -> Panel:
-    classic, other = _boards(games)
-    agreed = (classic == other) & (classic != EMPTY) & games.mask[..., None]
-    guesses = [context.board_probe(v).predict(context.model, games) for v in _VARIANTS]
+def _substrate(context: OthelloContext, games: Episodes) -> Panel:
+    board, other = _boards(games)
+    agreed = (board == other) & (board != EMPTY) & games.mask[..., None]
+    guesses = [context.board_probe(v).predict(context.model, games) for v in context.variants]
     arms = {
-        f"{v} probe right": guess == classic for v, guess in zip(_VARIANTS, guesses, strict=True)
+        f"{v} probe right": guess == board
+        for v, guess in zip(context.variants, guesses, strict=True)
     }
     arms["the probes agree"] = guesses[0] == guesses[1]
     shares = {
@@ -142,7 +143,9 @@ def _substrate(context: StudyContext, games: Episodes) -> Panel:
     )
 
 
-def _rank(context: StudyContext, probe: Probe, layer: int, basis: Tensor, games: Episodes) -> Panel:
+def _rank(
+    context: OthelloContext, probe: Probe, layer: int, basis: Tensor, games: Episodes
+) -> Panel:
     ranks = [*(rank for rank in _RANKS if rank < len(basis)), len(basis)]
     tables = []
     for rank in ranks:
@@ -155,18 +158,19 @@ def _rank(context: StudyContext, probe: Probe, layer: int, basis: Tensor, games:
     )
 
 
-def _overlap(context: StudyContext, probe: Probe) -> Panel:
-    board = context.board_probe("classic")._rows().flatten(1, 2)
+def _overlap(context: OthelloContext, probe: Probe) -> Panel:
+    board = context.board_probe(context.variants[0])._rows().flatten(1, 2)
     projector = torch.linalg.pinv(board, rtol=1e-4) @ board
     rows = probe.weight.mT.double()
     inside = ((rows @ projector).square().sum(2) / rows.square().sum(2)).T
     chance = (projector.diagonal(dim1=1, dim2=2).mean(1)).expand_as(inside)
-    about = "The share of each conflict direction that lies in the span of Classic's board probe."
+    first = context.titles[0]
+    about = f"The share of each conflict direction that lies in the span of {first}'s board probe."
     table = means({"conflict probe": inside, "random direction": chance}, layer=context.layers)
     return results.curves("overlap", about, table, x="layer", by="arm", y="share")
 
 
-def _removal(context: StudyContext, layer: int, basis: Tensor) -> Panel:
+def _removal(context: OthelloContext, layer: int, basis: Tensor) -> Panel:
     prefixes = context.ambiguous_prefixes(TEST_SEED)
     p = torch.from_numpy(prefixes.last(context.world.next_token_probs(prefixes.games)))
     noise = torch.randn(basis.T.shape, generator=torch.Generator().manual_seed(0))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from mwi import results, stats
 from mwi.results import Panel
-from mwi.scoring.board_edits import score_edits
-from mwi.studies.othello.context import StudyContext, only
+from mwi.studies.context import only
+from mwi.studies.othello.board_edits import score_edits
+from mwi.studies.othello.context import OthelloContext
 from mwi.worlds.base import TEST_SEED
 
 
-def cross_probes(context: StudyContext) -> list[Panel]:
-    context.require()
+def cross_probes(context: OthelloContext) -> list[Panel]:
+    context.require_two()
     tables, variants = {}, context.variants
     for own, other in (variants, variants[::-1]):
         games, others = (

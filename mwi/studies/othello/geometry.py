@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from itertools import product
 
 import numpy as np
@@ -15,15 +16,17 @@ from mwi import results, stats
 from mwi.hooks.geometry.alignment import procrustes
 from mwi.hooks.geometry.similarity import principal_angles
 from mwi.results import Panel
-from mwi.studies.othello.context import StudyContext, means, only
+from mwi.studies.context import means, only
+from mwi.studies.othello.context import OthelloContext
 from mwi.worlds.base import TEST_SEED
+from mwi.worlds.othello.ambiguous_prefixes import TooFewPrefixesError
 from mwi.worlds.othello.variants import EMPTY
 
 Rows = Float[Tensor, "layer square class d"]
 
 
-def geometry(context: StudyContext) -> list[Panel]:
-    context.require()
+def geometry(context: OthelloContext) -> list[Panel]:
+    first, second = context.require_two()
     probes = [context.board_probe(variant) for variant in context.variants]
     a, b = (probe._rows() for probe in probes)
     seen = probes[0]._seen & probes[1]._seen
@@ -61,9 +64,11 @@ def geometry(context: StudyContext) -> list[Panel]:
             y="cosine",
         ),
     ]
-    if context.variants != ("classic", "nomidflip"):
-        return panels  # the others share few prefixes on which to compare boards
-    return [*panels, _disagreement(context, a, b, cosines["raw"])]
+    # Boards are compared on the prefixes that both variants allow, if they share enough.
+    if first.vocab == second.vocab and (first.start == second.start).all():
+        with suppress(TooFewPrefixesError):
+            panels.append(_disagreement(context, a, b, cosines["raw"]))
+    return panels
 
 
 def _aligned(a: Rows, b: Rows) -> tuple[Rows, Rows]:
@@ -71,7 +76,7 @@ def _aligned(a: Rows, b: Rows) -> tuple[Rows, Rows]:
 
 
 def _disagreement(
-    context: StudyContext, a: Rows, b: Rows, cosines: Float[Tensor, "layer square"]
+    context: OthelloContext, a: Rows, b: Rows, cosines: Float[Tensor, "layer square"]
 ) -> Panel:
     games = context.ambiguous_prefixes(
         TEST_SEED, range(6, context.world.n_ctx - 4), 10 * context.n

@@ -29,7 +29,7 @@ from mwi.hooks.probes.training import train_probe
 from mwi.inputs.prompts import Prompts
 from mwi.models.catalogue import locate
 from mwi.models.loading import load
-from mwi.scoring.board_edits import EditScore, NoEditsError, score_edits
+from mwi.studies.othello.board_edits import EditScore, NoEditsError, score_edits
 from mwi.worlds.base import FIT_SEED, TUNE_SEED, Episodes, World
 
 PROBE_GAMES = 1000

@@ -11,14 +11,37 @@ from plotly.graph_objects import Figure
 
 from mwi.hooks.steering.interventions import STRENGTH
 from mwi.models.catalogue import is_published
-from mwi.scoring.board_edits import KINDS, EditScore
 from mwi.studies.html import pages
-from mwi.studies.othello.report import Report
+from mwi.studies.othello.board_edits import KINDS, EditScore
+from mwi.studies.othello.report import PROBE_GAMES, Report, measure
+from mwi.studies.reports import Page, Request
 from mwi.viz import boards, charts
 from mwi.viz.boards import Board
 from mwi.worlds.base import Episodes
 from mwi.worlds.othello.board import BoardWorld
 from mwi.worlds.othello.variants import PAD, SWAPPED
+
+
+def page(request: Request) -> Page:
+    games, source = request.games("random")
+    shown, n = (request.show or 1) - 1, request.probe_games or PROBE_GAMES
+    report = measure(request.model, games, source, shown, probe_games=n, device=request.device)
+    found, layer = report.summary(), report.best_layer
+    lines = [
+        f"{request.model} on {len(games):,} games {source}",
+        f"  top move legal     {found['top1_legal']:.2%}",
+        f"  alpha              {found['alpha']:.4f}",
+        f"  board at layer {layer}   {found['probe_accuracy'][layer]:.2%} of squares "
+        f"(untrained model: {found['probe_untrained_accuracy'][layer]:.2%})",
+    ]
+    if found["error_removed"] is not None:
+        lines.append(f"  edits remove       {found['error_removed']:.0%} of the error")
+    if found["games_past_context"]:
+        lines.append(
+            f"{found['games_past_context']} games outgrow the context and are scored as far as "
+            f"they fit; {found['positions_past_context']} predictions are left out."
+        )
+    return Page(render(report), found, lines)
 
 
 def render(report: Report) -> str:

@@ -16,7 +16,8 @@ from mwi.hooks.access import sites
 from mwi.hooks.circuits.patching import patch
 from mwi.hooks.steering.directions import mean_activation, steer
 from mwi.results import Panel
-from mwi.studies.othello.context import StudyContext, means, only, share
+from mwi.studies.context import means, only
+from mwi.studies.othello.context import OthelloContext, share
 from mwi.studies.othello.identity import belief, belief_probe, late_belief
 from mwi.worlds.base import FIT_SEED, TEST_SEED, TUNE_SEED
 from mwi.worlds.othello.ambiguous_prefixes import AmbiguousPrefixes
@@ -28,10 +29,10 @@ _MOVES_AFTER_THE_FORK = 2
 
 
 def routing(
-    context: StudyContext, *, layer: int | None = None, head: int | None = None
+    context: OthelloContext, *, layer: int | None = None, head: int | None = None
 ) -> list[Panel]:
     """The head and the strength are chosen on one set of prefixes, and reported on another."""
-    context.require("classic", "nomidflip")
+    context.require_rivals()
     cfg = context.model.cfg
     if (layer is None) != (head is None):
         raise ValueError("name both a layer and a head to steer, or neither")
@@ -46,14 +47,15 @@ def routing(
     directions = _directions(context)
     layer, head, strength = _widest(context, candidates, directions)
     triplets = _triplets(context, TEST_SEED)
+    first, second = context.titles
     heads, mlps = (_patched(context, triplets, over) for over in ("head", "mlp"))
     return [
         *_steering(context, layer, head, directions, strength),
         results.grid(
             "heads",
-            "Three games differ in one move, which makes the game Classic, makes it NoMidFlip, or "
-            "leaves it open. This is NoMidFlip's share of the disputed moves in the open game "
-            "with a head patched from the NoMidFlip game, less that from the Classic one.",
+            f"Three games differ in one move, which makes the game {first}, makes it {second}, or "
+            f"leaves it open. This is {second}'s share of the disputed moves in the open game "
+            f"with a head patched from the {second} game, less that from the {first} one.",
             heads,
             x="head",
             title="difference",
@@ -70,21 +72,21 @@ def routing(
     ]
 
 
-def _patched(context: StudyContext, triplets: list[AmbiguousPrefixes], over: str) -> pd.DataFrame:
+def _patched(context: OthelloContext, triplets: list[AmbiguousPrefixes], over: str) -> pd.DataFrame:
     *settled, still_open = triplets
 
     def metric(logits: Tensor) -> Tensor:
         return share(still_open, logits[:, -1])
 
-    classic, other = (
+    first, second = (
         patch(context.model, source.games, still_open.games, metric, over=over, by_pos=False)
         for source in settled
     )
-    return stats.means((other.by_game - classic.by_game).numpy(), other.axes)
+    return stats.means((second.by_game - first.by_game).numpy(), second.axes)
 
 
-def _triplets(context: StudyContext, seed: int) -> list[AmbiguousPrefixes]:
-    """Games that part at one move, Classic's, NoMidFlip's or a shared one, and then go on alike."""
+def _triplets(context: OthelloContext, seed: int) -> list[AmbiguousPrefixes]:
+    """Games that part at one move, either variant's own or a shared one, and then go on alike."""
     rng, n = np.random.default_rng(seed), context.n // 2
     prefixes = context.ambiguous_prefixes(seed, range(6, context.world.n_ctx // 2), 10 * n)
     three = [
@@ -96,11 +98,13 @@ def _triplets(context: StudyContext, seed: int) -> list[AmbiguousPrefixes]:
         three = [one.after(allowed, np.random.default_rng([seed, step])) for one in three]
     whole = three[2].lengths == prefixes.lengths + 1 + _MOVES_AFTER_THE_FORK
     rows = np.sort(rng.permutation(np.flatnonzero(whole & three[2].disputed))[:n])
+    if len(rows) < 2:
+        raise ValueError(f"the games of {context.world.name} cannot part and then go on alike")
     return [one[rows] for one in three]
 
 
-def _directions(context: StudyContext) -> Float[Tensor, "layer head d_head"]:
-    """Each head's mean output where the game is known to be NoMidFlip, less where it is Classic."""
+def _directions(context: OthelloContext) -> Float[Tensor, "layer head d_head"]:
+    """Each head's mean output in games known to be of the second variant, less in the first's."""
     games, points = context.games(FIT_SEED, 2 * context.n_fit), sites.resolve(context.model, "z")
     posterior, found = belief(games).values, []
     for settled in (posterior == 1, posterior == 0):
@@ -110,9 +114,9 @@ def _directions(context: StudyContext) -> Float[Tensor, "layer head d_head"]:
 
 
 def _steered(
-    context: StudyContext, prefixes: AmbiguousPrefixes, layer: int, head: int, vector: Tensor
+    context: OthelloContext, prefixes: AmbiguousPrefixes, layer: int, head: int, vector: Tensor
 ) -> Float[Tensor, "2 game"]:
-    """NoMidFlip's share, and the probability on moves that either variant allows."""
+    """The second variant's share, and the probability on moves that either variant allows."""
     with steer(context.model, layer=layer, head=head, direction=vector):
         logits = context.logits(prefixes)
     legal_mass = (logits.softmax(1) * torch.from_numpy(prefixes.legal.any(1))).sum(1)
@@ -120,7 +124,7 @@ def _steered(
 
 
 def _widest(
-    context: StudyContext, candidates: list[tuple[int, int]], directions: Tensor
+    context: OthelloContext, candidates: list[tuple[int, int]], directions: Tensor
 ) -> tuple[int, int, int]:
     """The head and strength with the widest steering range, of those that keep play legal."""
     prefixes = context.ambiguous_prefixes(TUNE_SEED, n=context.n // 3)
@@ -137,7 +141,7 @@ def _widest(
 
 
 def _steering(
-    context: StudyContext, layer: int, head: int, directions: Tensor, strength: int
+    context: OthelloContext, layer: int, head: int, directions: Tensor, strength: int
 ) -> list[Panel]:
     prefixes, name = context.ambiguous_prefixes(TEST_SEED), f"layer {layer}, head {head}"
     direction, doses = directions[layer, head], strength * np.linspace(-1, 1, 7)
@@ -172,8 +176,9 @@ def _steering(
     return [
         results.curves(
             "dose response",
-            f"NoMidFlip's share of the disputed probability on ambiguous prefixes, with {name} "
-            "steered at every position by a multiple of the difference between its mean outputs.",
+            f"{context.titles[1]}'s share of the disputed probability on ambiguous prefixes, with "
+            f"{name} steered at every position by a multiple of the difference between its mean "
+            "outputs.",
             means({arm: run[0] for arm, run in runs.items()}, strength=doses.round(2)),
             y="share",
             **curve,
@@ -200,7 +205,7 @@ def _steering(
     ]
 
 
-def _origin(context: StudyContext) -> Panel:
+def _origin(context: OthelloContext) -> Panel:
     model, fitted, games = (
         context.model,
         context.games(FIT_SEED, 2 * context.n_fit),

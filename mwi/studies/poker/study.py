@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core.controls import as_untrained
 from mwi.models.loading import load
 from mwi.results import Panel, bars, curves
+from mwi.studies.context import StudyContext
 from mwi.studies.poker import geometry, scores, steering, updating
 from mwi.studies.poker.cases import Cases
 from mwi.studies.poker.decoding import (
@@ -29,7 +30,7 @@ from mwi.studies.poker.decoding import (
 )
 from mwi.worlds.base import TEST_SEED, Target
 from mwi.worlds.poker import observer, vocab
-from mwi.worlds.poker.world import next_kinds
+from mwi.worlds.poker.world import Holdem, next_kinds
 
 MOST = 1000
 _ROWS = {
@@ -40,14 +41,23 @@ _ROWS = {
 }
 
 
-def poker_model(model: str | os.PathLike[str] | Hookable, device: str | None = None) -> Any:
-    loaded = load(model, device=device or "cpu") if isinstance(model, str | os.PathLike) else model
-    if (found := inputs.vocab_size(loaded)) != vocab.N_TOKENS:
-        raise ValueError(f"poker needs a model of holdem's {vocab.N_TOKENS} tokens, not of {found}")
-    return loaded
+class PokerContext(StudyContext):
+    @classmethod
+    def load(cls, given: Any, n: int, world: str | None = None, device: str | None = None) -> Self:
+        """Any model of holdem's tokens will do, with a card or without."""
+        if world not in (None, "holdem"):
+            raise ValueError(f"the poker study is of holdem, not of {world}")
+        source = given if isinstance(given, str | os.PathLike) else None
+        model = given if source is None else load(source, device=device or "cpu")
+        if (found := inputs.vocab_size(model)) != vocab.N_TOKENS:
+            raise ValueError(
+                f"poker needs a model of holdem's {vocab.N_TOKENS} tokens, not of {found}"
+            )
+        return cls(source, model, Holdem(), n)
 
 
-def panels(model: Hookable, n: int) -> list[Panel]:
+def panels(context: StudyContext) -> list[Panel]:
+    model, n = context.model, context.n
     if n > MOST:
         raise ValueError(f"the poker study takes an n of at most {MOST:,}, not {n:,}")
     decoded = {label: decode(model, task, n) for label, task in TASKS.items()}

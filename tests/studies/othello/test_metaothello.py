@@ -13,7 +13,7 @@ import mwi
 from mwi.cli import main
 from mwi.studies.names import STUDIES
 from mwi.studies.othello import claims, conflict, identity, routing
-from mwi.studies.othello.context import StudyContext, implied_belief
+from mwi.studies.othello.context import OthelloContext, implied_belief
 from mwi.train.gpt.recipe import PRESETS
 from mwi.worlds.othello.ambiguous_prefixes import ambiguous_prefixes
 from tests import oracle
@@ -30,7 +30,9 @@ def small(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("name", [name for name in STUDIES if name != "poker"])
+@pytest.mark.parametrize(
+    "name", [name for name in STUDIES if name not in ("poker", "belief-geometry")]
+)
 @pytest.mark.slow
 def test_a_study_gives_tables_figures_and_verdicts_and_saves_whole(small, tmp_path, name):
     study = mwi.study(
@@ -84,7 +86,7 @@ def test_an_exact_predictor_implies_the_exact_posterior():
 
 def test_triplets_differ_in_one_move_which_settles_them_or_not(small):
     classic, other, still_open = routing._triplets(
-        StudyContext.load(small / "nomidflip", 40, None), 0
+        OthelloContext.load(small / "nomidflip", 40, None), 0
     )
     for settled in (classic, other):
         assert (settled.games.tokens != still_open.games.tokens).sum(1).tolist() == [1] * 20
@@ -128,7 +130,7 @@ def test_the_command_steers_the_head_named_and_keeps_names_as_text(small, tmp_pa
         ("routing --layer 1", "both a layer and a head"),
         ("routing --layer 2 --head 0", "no layer 2"),
         ("quality --head 1", "only routing"),
-        ("iago", "needs a model of classic+iago, not of classic+nomidflip-6x6"),
+        ("iago", "such as classic+iago, not of classic+nomidflip-6x6"),
         ("quality --sample 3", "12 to 5,000"),
         ("metaothello", "--model does not go with metaothello"),
     ],

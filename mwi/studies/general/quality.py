@@ -10,7 +10,7 @@ from mwi import results, stats
 from mwi.evaluation import Evaluation, evaluate
 from mwi.hooks.core.controls import as_untrained
 from mwi.results import Panel
-from mwi.studies.othello.context import StudyContext, only
+from mwi.studies.context import StudyContext, only
 from mwi.worlds.base import TEST_SEED
 
 
@@ -22,8 +22,8 @@ def quality(context: StudyContext) -> list[Panel]:
     overall = stats.stack({name: _overall(score) for name, score in scores.items()}, "games")
     by_move = stats.stack({variant: scores[variant].df for variant in games}, "games")
     axes = {"x": "move", "by": "games"}
-    if not context.world.has_exact_probs:
-        about = "The loss on the tokens played, in nats, as the world has no exact distribution."
+    if not context.world.probs_hold_for(context.games(TEST_SEED)):
+        about = "The loss on the tokens played, in nats, as no exact distribution holds for them."
         loss = results.curves("loss", "By move.", only(by_move, metric="loss"), y="loss", **axes)
         return [Panel("overall", about, overall), loss]
     return [

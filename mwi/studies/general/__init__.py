@@ -1,0 +1,1 @@
+"""The studies and the report that suit any world."""

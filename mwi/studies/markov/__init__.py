@@ -1,0 +1,1 @@
+"""The study of hidden Markov worlds."""
