@@ -68,14 +68,15 @@ from .reservoirs.catalogue import reservoir as reservoir
 from .results import Result as Result
 from .scoring.scoreboard import Scoreboard as Scoreboard
 from .scoring.scoreboard import scoreboard as scoreboard
+from .scoring.scoreboard import scoreboard_task as scoreboard_task
 from .scoring.scoreboard import scoreboard_tasks as scoreboard_tasks
 from .studies.catalogue import study as study
 from .studies.findings import Study as Study
 from .studies.findings import load_study as load_study
 from .studies.grid import run_grid as run_grid
-from .studies.over_training import over_training as over_training
 from .studies.othello.board_edits import EditScore as EditScore
 from .studies.othello.board_edits import score_edits as score_edits
+from .studies.over_training import over_training as over_training
 from .train.gpt.recipe import Recipe as Recipe
 from .train.gpt.run import train_model as train_model
 from .train.ppo.run import train_agent as train_agent

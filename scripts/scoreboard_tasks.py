@@ -49,8 +49,8 @@ def lookup(seed: int) -> Split:
     return {name: values[rows] for name, values in split.items()}
 
 
-def exact_effects(task: stored.Stored, split: Split) -> np.ndarray:
-    model = task.model()
+def exact_effects(name: str, split: Split) -> np.ndarray:
+    model = stored.model_named(name)
     metric = mwi.logit_difference(model, split["right"], split["wrong"])
     edges = mwi.patch_edges(model, split["clean"], split["corrupt"], metric, method="exact")
     return edges.by_game.unflatten(0, (GROUPS, -1)).mean(1).float().numpy()
@@ -150,7 +150,7 @@ if __name__ == "__main__":
             for kind, seed in SEEDS.items():
                 split = draw(seed)
                 if (track, kind) == ("circuits", stored.SCORING):
-                    split["exact"] = exact_effects(stored.Stored(name, settings, {}), split)
+                    split["exact"] = exact_effects(settings["model"], split)
                 for key, values in split.items():
                     is_tokens = key in ("clean", "corrupt", "base", "source", "games")
                     values = values.astype(np.uint8) if is_tokens else values

@@ -1,13 +1,28 @@
 """Othello in plain Python, square by square. It shares no code with mwi."""
 
 from fractions import Fraction
+from typing import NamedTuple
 
-DIRECTIONS = [(r, c) for r in (-1, 0, 1) for c in (-1, 0, 1) if r or c]
+DIRECTIONS = tuple((r, c) for r in (-1, 0, 1) for c in (-1, 0, 1) if r or c)
 VARIANTS = ("classic", "nomidflip", "delflank", "iago")
 OTHER = {"B": "W", "W": "B"}
-STARTS = {  # Black's discs, then White's
-    8: {"delflank": ("c3 f6", "f3 c6"), "others": ("e4 d5", "d4 e5")},
-    6: {"delflank": ("b2 e5", "e2 b5"), "others": ("d3 c4", "c3 d4")},
+
+
+class Rules(NamedTuple):
+    directions: tuple = DIRECTIONS
+    legal: str = "run"
+    effect: str = "flip"
+    starts: tuple = (("e4 d5", "d4 e5"), ("d3 c4", "c3 d4"))
+    """Black's discs and White's, on the large board and on the small one."""
+    times: int = 1
+    plus: int = 0
+
+
+BUILT_IN = {
+    "classic": Rules(),
+    "nomidflip": Rules(effect="flip_ends"),
+    "delflank": Rules(DIRECTIONS, "touch", "remove", (("c3 f6", "f3 c6"), ("b2 e5", "e2 b5"))),
+    "iago": Rules(times=47, plus=13),
 }
 
 
@@ -20,15 +35,17 @@ def square(move):
 
 
 class Game:
+    """A variant is a built-in one's name, or a `Rules`."""
+
     def __init__(self, variant="classic", size=8):
-        self.variant, self.size, self.mover = variant, size, "B"
+        self.rules, self.size, self.mover = BUILT_IN.get(variant, variant), size, "B"
         self.squares = [(r, c) for r in range(size) for c in range(size)]
-        black, white = STARTS[size]["delflank" if variant == "delflank" else "others"]
+        black, white = self.rules.starts[size == 6]
         self.discs = {square(move): "B" for move in black.split()}
         self.discs |= {square(move): "W" for move in white.split()}
 
     def runs(self, start):
-        for dr, dc in DIRECTIONS:
+        for dr, dc in self.rules.directions:
             run, at = [], (start[0] + dr, start[1] + dc)
             while self.discs.get(at) == OTHER[self.mover]:
                 run.append(at)
@@ -39,8 +56,9 @@ class Game:
     def allows(self, at):
         if at in self.discs:
             return False
-        if self.variant == "delflank":
-            return any(self.discs.get((at[0] + r, at[1] + c)) == self.mover for r, c in DIRECTIONS)
+        if self.rules.legal == "touch":
+            beside = ((at[0] + r, at[1] + c) for r, c in self.rules.directions)
+            return any(self.discs.get(square) == self.mover for square in beside)
         return any(self.runs(at))
 
     def legal(self):
@@ -49,8 +67,8 @@ class Game:
     def play(self, move):
         if (at := square(move)) is not None:
             for run in list(self.runs(at)):
-                for hit in (run[0], run[-1]) if self.variant == "nomidflip" else run:
-                    if self.variant == "delflank":
+                for hit in (run[0], run[-1]) if self.rules.effect == "flip_ends" else run:
+                    if self.rules.effect == "remove":
                         del self.discs[hit]
                     else:
                         self.discs[hit] = self.mover
@@ -60,7 +78,7 @@ class Game:
     def token(self, move):
         at, n = square(move), self.size**2
         index = n if at is None else at[0] * self.size + at[1]
-        return ((47 * index + 13) % (n + 1) if self.variant == "iago" else index) + 1
+        return (self.rules.times * index + self.rules.plus) % (n + 1) + 1
 
     def legal_tokens(self):
         return {self.token(move): move for move in self.legal()}

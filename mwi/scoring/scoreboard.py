@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
+import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -17,16 +20,21 @@ import torch
 from mwi import inputs
 from mwi.choices import require_one_of
 from mwi.hooks.core.controls import untrained
+from mwi.inputs import splits
+from mwi.inputs.prompts import Prompts
+from mwi.models.loading import load
 from mwi.results import FORMAT, Panel, Result
 from mwi.scoring import TRACKS
 from mwi.scoring.costs import measured
 from mwi.scoring.tracks import stored
 from mwi.scoring.tracks.stored import Entry, Stored
+from mwi.worlds.base import Episodes
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 ROLES = ("floor", "control", "built in", "yours", "ceiling")
+_FEWEST_CASES = 8
 _COLUMNS = ["task", "method", "role", "metric", "value", "low", "high", "seconds", "megabytes"]
 
 
@@ -84,19 +92,21 @@ def scoreboard(
     track: str,
     methods: Mapping[str, Callable[[Any], Any]] | None = None,
     *,
-    tasks: Iterable[str] | None = None,
+    tasks: Iterable[str | Stored] | None = None,
 ) -> Scoreboard:
     """Score your own interpretability methods against the truth, beside the built-in ones.
 
     A method is a function of one *task*, which holds a model and the data to fit on. What it
-    returns is scored on other data. Only your methods are run, as the other rows ship with mwi.
+    returns is scored on other data. On the shipped tasks only your methods are run, as the other
+    rows ship with mwi. On a task of your own, the built-in methods are run too.
 
     Args:
         track: `"circuits"`, where a method returns a score for each edge; `"variables"`, where it
             returns a subspace; or `"dictionaries"`, where it returns a dictionary.
         methods: Your functions, by the names that their rows should have. One that raises, or
             returns the wrong thing, gets a row that says so.
-        tasks: The names of the tasks to run. The default is all of the track's.
+        tasks: The names of shipped tasks, and any that `scoreboard_task` made. The default is all
+            of the track's shipped ones.
 
     Returns:
         A `Scoreboard`.
@@ -117,9 +127,66 @@ def scoreboard(
         if not isinstance(name, str) or not name or name in rules.BUILT_IN:
             raise ValueError(f"a method needs a name of its own, and {name!r} is taken or no name")
     chosen, entries = _chosen(track, tasks), {n: Entry(f, "yours") for n, f in methods.items()}
-    shipped = pd.DataFrame(FORMAT.read_json(stored.FOLDER / f"{track}.json")["panels"][0]["df"])
-    own = [row for each in chosen.values() for row in rows(rules, each, entries)]
-    return ordered(track, [*chosen], [shipped[shipped["task"].isin(chosen)], *own])
+    tables = []
+    for task in chosen.values():
+        if not task.built_in_rows:
+            task.built_in_rows.extend([*rows(rules, task, rules.BUILT_IN)])
+        tables += [*task.built_in_rows, *rows(rules, task, entries)]
+    return ordered(track, [*chosen], tables)
+
+
+def scoreboard_task(
+    track: str, model: Any, *, name: str = "mine", seed: int = 0, **data: Any
+) -> Stored:
+    """Make a scoreboard task of your own, which `scoreboard` takes among its `tasks`.
+
+    Half of the games or pairs are given to a method, and it is scored on the other half. Copies
+    stay on one side.
+
+    Args:
+        track: `"circuits"`, `"variables"` or `"dictionaries"`.
+        model: A model, or anything that `load` takes. Each method gets a copy.
+        name: The task's name in the table.
+        seed: Of the split.
+        **data: For circuits, the pairs `clean` and `corrupt`; the tokens `right` and `wrong`, as
+            for `logit_difference`; and the `planted` edges, if you know the true circuit. For
+            variables, the pairs `base` and `source`; the source's `value` of the variable; the
+            `target` distribution `[pair, vocab]` of the base once it has that value; `layer`,
+            `site` and `k`; and whether each pair's answer is `changed`, if no world can tell. For
+            dictionaries, `games`, the name of a `label` of classes, `layer` and `site`.
+
+    Returns:
+        The task. It keeps the built-in methods' rows, so they are run only once.
+
+    Examples:
+        >>> games = mwi.world("rrxor").sample(100)
+        >>> mwi.scoreboard_task("dictionaries", "rrxor", games=games, label="state", layer=2)
+        <task mine, for the track dictionaries>
+
+    Guide: [a task of your own](scoreboard.md#a-task-of-your-own).
+    """
+    rules = rules_of(track)
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"a task's name is a string, not {name!r}")
+    own = load(model) if isinstance(model, str | os.PathLike) else deepcopy(model)
+    try:
+        inspect.signature(rules.from_data).bind(own, **data)
+    except TypeError as error:
+        raise TypeError(f"a task of the track {track}: {error}") from None
+    settings, parts = rules.from_data(own, **data)
+    games = [part for part in parts.values() if isinstance(part, Episodes | Prompts)]
+    if len({len(each) for each in games}) > 1:
+        raise ValueError(f"{' and '.join(str(len(each)) for each in games)} games do not pair")
+    groups = splits.numbered(zip(*map(splits.copies, games), strict=True))
+    if groups.max() < _FEWEST_CASES - 1:
+        raise ValueError(f"a task needs {_FEWEST_CASES} or more different games or pairs")
+    # Copies stay side by side, as the judge of a dictionary halves its games again.
+    halves = (rows[groups[rows].argsort()] for rows in splits.split(groups, 0.5, seed))
+    by_split = {
+        split: {key: part[rows] for key, part in parts.items()}
+        for split, rows in zip((stored.FITTING, stored.SCORING), halves, strict=True)
+    }
+    return Stored(track, name, settings, partial(deepcopy, own), by_split)
 
 
 def scoreboard_tasks(track: str) -> dict[str, Any]:
@@ -179,12 +246,21 @@ def ordered(track: str, tasks: list[str], tables: list[pd.DataFrame]) -> Scorebo
     return Scoreboard(track, table.reset_index(drop=True))
 
 
-def _chosen(track: str, names: Iterable[str] | None) -> dict[str, Stored]:
-    tasks = stored.read(track)
-    names = [*tasks] if names is None else [names] if isinstance(names, str) else [*names]
-    for name in names or [""]:
-        require_one_of(name, [*tasks], "task")
-    return {name: tasks[name] for name in names}
+def _chosen(track: str, given: Iterable[str | Stored] | None) -> dict[str, Stored]:
+    shipped, chosen = stored.read(track), dict[str, Stored]()
+    table = pd.DataFrame(FORMAT.read_json(stored.FOLDER / f"{track}.json")["panels"][0]["df"])
+    for name, task in shipped.items():
+        task.built_in_rows.append(table[table["task"] == name])
+    listed = shipped if given is None else [given] if isinstance(given, str | Stored) else given
+    for each in [*listed] or [""]:
+        if not isinstance(each, Stored):
+            require_one_of(each, [*shipped], "task")
+        task = each if isinstance(each, Stored) else shipped[each]
+        if task.track != track:
+            raise ValueError(f"the task {task.name} is of the track {task.track}, not {track}")
+        if chosen.setdefault(task.name, task) is not task:
+            raise ValueError(f"two tasks are named {task.name!r}; give each its own name=")
+    return chosen
 
 
 def _described(error: BaseException) -> str:

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from mwi.worlds import pairs as pairing
 from mwi.worlds.arrays import as_array as as_array
+from mwi.worlds.arrays import check_sample as check_sample
 from mwi.worlds.arrays import named_tokens
 from mwi.worlds.arrays import padded as padded
 from mwi.worlds.arrays import token_array as token_array

@@ -116,7 +116,7 @@ class HiddenMarkov(World):
         self.vocab = tuple(map(str, range(len(self.T))))
         self.states = tuple(f"state {state}" for state in range(len(self.start)))
         numbers = np.concatenate([self.T.ravel(), self.start, [n_ctx, len(self.T)]]).round(9)
-        self.name = name or f"hmm-{hashlib.sha256(numbers.astype('<f8')).hexdigest()[:8]}"
+        self.name = name or f"hmm-{hashlib.sha256(numbers.astype('<f8').tobytes()).hexdigest()[:8]}"
 
     def sample(self, n: int, seed: int = 0) -> Episodes:
         """Draw `n` games. The first games of a seed are the same whatever `n` is."""
@@ -161,7 +161,7 @@ class HiddenMarkov(World):
             raise ValueError(f"the label {name!r} has no option {next(iter(options))!r}")
         beliefs = self._beliefs(games)
         if name == "belief":
-            return Target(beliefs, beliefs.any(2), "distributions", self.states)
+            return Target(beliefs, beliefs.sum(2) > 0, "distributions", self.states)
         states, known = beliefs.argmax(2), (beliefs > 0).sum(2) == 1
         if isinstance(games, _Sampled) and games._states is not None and games.world is self:
             states, known = games._states[:, : games.mask.shape[1]], games.mask

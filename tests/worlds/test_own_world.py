@@ -1,6 +1,8 @@
 """A world written outside the package goes through the trainer and the hooks."""
 
 import json
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,6 +53,113 @@ def test_patching_finds_the_turns_that_decide_a_reading(trained):
     assert result.df.query("layer == 0")["share"].tolist() == pytest.approx([0, 1, 0], abs=1e-3)
 
 
+class Letters(mwi.World):
+    """Words of a and b, of any length, with a label of each kind."""
+
+    vocab, label_names = ("<PAD>", "a", "b", " "), ("last", "count", "counts", "shares", "seen")
+    padding, n_ctx = 0, 6
+
+    def sample(self, n, seed=0):
+        rng = np.random.default_rng(seed)
+        real = np.arange(6) < rng.integers(3, 7, (n, 1))
+        return self.from_tokens(rng.integers(1, 4, (n, 6)) * real)
+
+    def read(self, path):
+        return self.from_tokens(Path(path).read_text().splitlines())
+
+    def target(self, games, name):
+        counts, names = np.eye(4)[games.tokens].cumsum(1)[..., 1:], ("<b>", "b", "space")
+        made = {
+            "last": (games.tokens - 1, "classes", names),
+            "count": (counts[..., 0], "numbers"),
+            "counts": (counts, "numbers", (), names),
+            "shares": ((counts + 1) / (counts + 1).sum(2, keepdims=True), "distributions", names),
+            "seen": (1 * (counts > 0), "classes", ("no", "yes"), names),
+        }[name]
+        return mwi.Target(made[0], games.mask, *made[1:])
+
+
+@pytest.mark.parametrize(
+    ("world", "text", "tokens"),
+    [
+        (Letters(), "ab a", [1, 2, 3, 1]),
+        (Dial(), " left  look\n4", [0, 2, 7]),
+        (mwi.world("mess3"), "20 1", [2, 0, 1]),
+        (mwi.world("classic"), "F5D6", [38, 44]),
+        (mwi.world("classic"), "a1 pass", [1, 65]),
+    ],
+)
+def test_a_text_is_read_in_its_worlds_way(world, text, tokens):
+    assert world.parse(text) == tokens
+
+
+def test_a_tokens_name_may_hold_a_space():
+    world = Dial()
+    world.vocab = ("a", "a on", "on")
+    assert world.parse("a on on a") == [1, 2, 0]
+    with pytest.raises(ValueError, match="unknown token 'only'"):
+        world.parse("a only")
+
+
+def test_only_a_worlds_own_padding_is_masked():
+    assert [mwi.world(name).padding for name in ("classic", "holdem", "mess3")] == [0, 0, None]
+    assert Dial().from_tokens([[0, 1, 0]]).mask.all()
+    assert Letters().from_tokens([[0, 1, 0, 2, 0]]).mask.tolist() == [[0, 1, 1, 1, 0]]
+    assert Letters().from_tokens(["ab", "b"]).mask.tolist() == [[1, 1], [1, 0]]
+
+
+def test_its_labels_stand_beside_what_probes_read_in_the_report_and_the_explorer(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("mwi.explorer.tokens._FIT_TOKENS", 300)
+    mwi.register_world("letters", Letters)
+    world, file, page = Letters(), tmp_path / "words.txt", tmp_path / "page.html"
+    file.write_text("\n".join(map("".join, product("ab ", repeat=3))))
+    train = ["train", "letters", "--preset=tiny", "--steps=2", f"--games={file}"]
+    assert main([*train, f"--out={tmp_path}"]) == 0
+    report = ["report", str(tmp_path), "--sample=12", f"--games={file}", f"--out={page}"]
+    assert main([*report, "--show=2"]) == 0
+    html = page.read_text("utf-8")
+    assert "27 games of letters from words.txt" in html
+    assert [f'id="reading-{i}"' in html for i in range(1, 7)] == [True] * 5 + [False]
+    assert '"\\u003cb\\u003e"' not in html
+    with pytest.raises(SystemExit, match="2"):
+        main([*report, "--skip-invalid"])
+    assert "--skip-invalid does not go with files of letters" in capsys.readouterr().err
+
+    explorer = mwi.explore(tmp_path, "ab a", layer=0)
+    for label in world.label_names:
+        panels = explorer.set(label=label)._view.panels()
+        truth, read = next(p for p in panels if p.get("title") == label)["data"]
+        true = world.from_tokens("ab a").labels(label)[0]
+        np.testing.assert_allclose(truth["y"], true if true.ndim == 1 else true[-1], atol=1e-5)
+        exec(explorer.code, names := {})
+        np.testing.assert_allclose(
+            np.ravel(names["read"]), read["y"][-np.size(true[-1]) :], atol=1e-3
+        )
+        if label == "last":  # it is the token itself, which a probe of layer 0 cannot miss
+            assert read["y"] == truth["y"]
+        assert explorer.plot().data
+
+
+def test_a_drawing_puts_each_value_in_its_place():
+    world = Letters()
+    games = world.from_tokens(["ab", "b a"])
+    wrong = games.labels("seen").copy()
+    wrong[0, 1, 2] = 1
+    true, read, crosses = world.plot_reading(games, "seen", wrong).data
+    assert (true.z.tolist(), read.z[2].tolist()) == ([[1, 1], [0, 1], [0, 0]], [0, 1])
+    assert ([*crosses.x], [*crosses.y]) == ([1], [2])
+
+    corner = np.broadcast_to([0, 1, 0], (2, 3, 3))
+    _, names, points, _, _, at_a_corner = world.plot_reading(games, "shares", corner).data
+    assert len(points.x) == 5
+    assert names.text[1] == "b"
+    assert at_a_corner.x == pytest.approx(names.x[1] / 1.13)
+    with pytest.raises(ValueError, match="give one layer"):
+        world.plot_reading(games, "shares", corner[None])
+
+
 PLUGIN = """
 import mwi
 from tests.dial import Dial
@@ -62,13 +171,7 @@ mwi.register_world("knob", Labelled)
 """
 
 
-@pytest.fixture
-def forgetting():
-    yield
-    registry.registered.clear()
-
-
-def test_a_registered_world_works_by_name_in_every_command(forgetting, tmp_path, capsys):
+def test_a_registered_world_works_by_name_in_every_command(tmp_path, capsys):
     def run(*arguments):
         registry.registered.clear()
         assert main([*map(str, arguments), "--plugin", f"{tmp_path}/knob.py", "--json"]) == 0

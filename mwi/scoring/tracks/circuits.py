@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
-from torch import Tensor
+from jaxtyping import Float
 
-from mwi import stats
+from mwi import inputs, stats
 from mwi.hooks.circuits.edge_scores import EdgeScores
 from mwi.hooks.circuits.edges import patch_edges
 from mwi.hooks.circuits.faithfulness import faithfulness_curve
@@ -21,8 +20,7 @@ from mwi.hooks.circuits.graph import Graph
 from mwi.hooks.core.metrics import MetricFunction
 from mwi.hooks.core.usual_metrics import logit_difference
 from mwi.hooks.engine.transformer import transformer_of
-from mwi.scoring.tracks import planted
-from mwi.scoring.tracks.stored import SCORING, Entry, Stored
+from mwi.scoring.tracks.stored import SCORING, Entry, Stored, as_games, for_each
 from mwi.worlds.base import as_array
 
 ABOUT = "A method gives a score to each edge of a model's graph."
@@ -38,8 +36,8 @@ MEANINGS = {
 class CircuitTask:
     name: str
     model: Any
-    clean: Int[Tensor, "pair pos"]
-    corrupt: Int[Tensor, "pair pos"]
+    clean: inputs.Games
+    corrupt: inputs.Games
     metric: MetricFunction
     edges: list[str]
 
@@ -50,24 +48,47 @@ class CircuitTask:
 def task(stored: Stored, model: Any, split: str) -> CircuitTask:
     data = stored.split(split)
     metric = logit_difference(model, data["right"], data["wrong"])
-    pairs = data["clean"].long(), data["corrupt"].long()
+    pairs = data["clean"], data["corrupt"]
     return CircuitTask(stored.name, model, *pairs, metric, _graph(model).edges)
+
+
+def from_data(
+    model: Any,
+    *,
+    clean: inputs.Games,
+    corrupt: inputs.Games,
+    right: Any,
+    wrong: Any,
+    planted: Iterable[str] = (),
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings of a user's task, and its data with a row for each pair."""
+    data: dict[str, Any] = {"clean": as_games(model, clean), "corrupt": as_games(model, corrupt)}
+    for name, answers in {"right": right, "wrong": wrong}.items():
+        data[name] = for_each(answers, len(data["clean"]), name)
+    logit_difference(model, data["right"], data["wrong"])
+    if unknown := {*(planted := [*planted])} - {*_graph(model).edges}:
+        raise ValueError(f"planted has {min(unknown, key=str)!r}, which is no edge of the model")
+    return {"planted": planted}, data
 
 
 class Judge:
     def __init__(self, stored: Stored, model: Any) -> None:
         self._task, self._graph = task(stored, model, SCORING), _graph(model)
-        self._exact = stored.split(SCORING)["exact"].double().numpy()  # [group of pairs, edge]
+        self._planted = stored.settings.get("planted")
+        exact = stored.split(SCORING).get("exact")  # [pair or group of pairs, edge]
+        exact = _patched("exact", self._task).by_game if exact is None else exact
+        self._exact = exact.double().numpy()
 
     def __call__(self, answer: Any) -> pd.DataFrame:
-        own, scores = self._task, _scores(answer, self._task.edges)
-        ranked = EdgeScores(own.edges, torch.tensor(scores[None]), "exact", 1, 0, self._graph)
-        areas = faithfulness_curve(own.model, ranked, own.clean, own.corrupt, own.metric).areas
+        given, scores = self._task, _scores(answer, self._task.edges)
+        ranked = EdgeScores(given.edges, torch.tensor(scores[None]), "exact", 1, 0, self._graph)
+        pairs = given.clean, given.corrupt
+        areas = faithfulness_curve(given.model, ranked, *pairs, given.metric).areas
         cpr, cmd = areas.query("arm == 'scores'")[["value", "low", "high"]].to_numpy()
         found = {"agreement": stats.bootstrap(partial(_correlation, scores), self._exact)}
         found |= {"cpr": cpr, "cmd": cmd}
-        if own.name == "planted":
-            is_planted = np.isin(own.edges, planted.EDGES)
+        if self._planted:
+            is_planted = np.isin(given.edges, self._planted)
             beats = np.sign(abs(scores[is_planted, None]) - abs(scores[~is_planted])).mean(1)
             found["auroc"] = stats.ratio((1 + beats) / 2, np.ones(1))
         return stats.tidy(np.stack([*found.values()], 1), {"metric": [*found]})

@@ -1,4 +1,4 @@
-"""The dictionaries track: a method gives a dictionary, whose units are read as a board."""
+"""The dictionaries track: a method gives a dictionary, whose units are read as a label."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mwi import inputs
+from mwi.hooks.access import sites
 from mwi.hooks.core.activations import activations
 from mwi.hooks.core.dictionaries import Dictionary
 from mwi.hooks.features import encoders, karvonen, splicing
@@ -20,16 +23,15 @@ from mwi.hooks.probes.training import fit_probe
 from mwi.scoring.tracks.stored import SCORING, Entry, Stored
 from mwi.worlds.base import Episodes
 
-ABOUT = "A method gives a dictionary, whose single units are read as the squares of a board."
+ABOUT = "A method gives a dictionary, whose single units are read as a label, such as a board."
 MEANINGS = {
-    "reconstruction": "the F1 of the board that reliable units assert in held-out games",
-    "coverage": "the mean F1 of the best unit for each square and colour, which floors also reach",
+    "reconstruction": "the F1 of the label that reliable units assert in held-out games",
+    "coverage": "the mean F1 of the best unit for each feature and class, which floors also reach",
     "l0": "the number of units that are active at a token",
     "explained_variance": "the share of the activations' variance that the dictionary rebuilds",
     "loss_recovered": "1 if the rebuilt stream predicts as well as the true one, and 0 for zeros",
 }
-SAE: dict[str, Any] = {"units": 2048, "l1": 0.7, "samples": 8_000_000, "rate": 0.002}
-_UNTRAINED_SAMPLES = 300_000
+_MOST_SAMPLES, _UNTRAINED_SAMPLES, _PASSES, _UNITS_PER_DIMENSION = 8_000_000, 300_000, 20, 8
 _GAMES_TO_SPLICE = 200
 
 
@@ -40,20 +42,33 @@ class DictionaryTask:
     games: Episodes
     layer: int
     site: str
+    label: str
 
     def __repr__(self) -> str:
         return f"<task {self.name}: {self.site} of layer {self.layer}, {len(self.games):,} games>"
 
 
 def task(stored: Stored, model: Any, split: str) -> DictionaryTask:
-    games, settings = stored.games(stored.split(split)["games"]), stored.settings
-    return DictionaryTask(stored.name, model, games, settings["layer"], settings["site"])
+    games, settings = stored.split(split)["games"], stored.settings
+    place = settings["layer"], settings["site"], settings.get("label", "board")
+    return DictionaryTask(stored.name, model, games, *place)
+
+
+def from_data(
+    model: Any, *, games: inputs.Games, label: str, layer: int, site: str = "resid_post"
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings of a user's task, and its data with a row for each game."""
+    sites.locate(model, site, layer)
+    games = inputs.as_episodes(model, games)
+    if (kind := games[:1].target(label).kind) != "classes":
+        raise ValueError(f"units are read as classes, and the label {label!r} holds {kind}")
+    return {"layer": layer, "site": site, "label": label}, {"games": games}
 
 
 class Judge:
     def __init__(self, stored: Stored, model: Any) -> None:
         self._task = task(stored, model, SCORING)
-        self._data = Labelled.of(model, self._task.games, "board")
+        self._data = Labelled.of(model, self._task.games, self._task.label)
         self._halves: dict[str, list[karvonen.Tokens]] = {}
 
     def __call__(self, answer: Any) -> pd.DataFrame:
@@ -64,7 +79,7 @@ class Judge:
         assert data.text is not None
         quality = splicing.measures(own.model, data.text[:_GAMES_TO_SPLICE], dictionary)
         if (site := point.name) not in self._halves:
-            halves = (data.only(rows) for rows in data.rows.reshape(2, -1))
+            halves = (data.only(rows) for rows in np.array_split(data.rows, 2))
             self._halves[site] = [karvonen.Tokens.of(own.model, half, point) for half in halves]
         fitting, scoring = self._halves[site]
         table = pd.concat([karvonen.score(encode, fitting, scoring, data.schema)[0][::-1], quality])
@@ -72,32 +87,37 @@ class Judge:
 
 
 def _acts(task: DictionaryTask, n_games: int) -> Float[Tensor, "game pos d"]:
-    return activations(task.model, task.games[:n_games], site=task.site, layers=[task.layer])[0]
+    games = task.games[:n_games]
+    return activations(task.model, games, site=task.site, layers=[task.layer])[0].flatten(2)
 
 
 def _principal_components(task: DictionaryTask) -> encoders.Encoder:
-    acts = _acts(task, 1000).flatten(0, 1)
+    acts = _acts(task, 1000)
+    acts = acts[task.games.mask[:1000, : acts.shape[1]]]
     mean, axes = acts.mean(0), torch.linalg.eigh(acts.T.cov()).eigenvectors
     return lambda x: (x - mean) @ torch.cat([axes, -axes], 1)
 
 
 def _probe(task: DictionaryTask) -> encoders.Encoder:
-    probe = fit_probe(_acts(task, 2000), task.games[:2000].target("board"), kind="logistic")
+    probe = fit_probe(_acts(task, 2000), task.games[:2000].target(task.label), kind="logistic")
     return lambda x: probe(x).softmax(-1).flatten(1)
 
 
-def _sae(task: DictionaryTask, **changes: int) -> Any:
-    return train_sae(task.model, task.games, layer=task.layer, site=task.site, **SAE | changes)
+def _sae(task: DictionaryTask, most: int = _MOST_SAMPLES) -> Any:
+    size: dict[str, Any] = {
+        "units": _UNITS_PER_DIMENSION * _acts(task, 1).shape[2],
+        "samples": min(_PASSES * int(task.games.mask.sum()), most),
+    }
+    place: dict[str, Any] = {"layer": task.layer, "site": task.site}
+    return train_sae(task.model, task.games, **place, **size, l1=0.7, rate=0.002)
 
 
 BUILT_IN = {
     "always on": Entry(lambda task: encoders.constant, "floor"),
     "random": Entry(
-        lambda task: encoders.random_directions(1024, task.model.cfg.d_model, 0), "floor"
+        lambda task: encoders.random_directions(1024, _acts(task, 1).shape[2], 0), "floor"
     ),
-    "SAE, untrained model": Entry(
-        partial(_sae, samples=_UNTRAINED_SAMPLES), "floor", untrained=True
-    ),
+    "SAE, untrained model": Entry(partial(_sae, most=_UNTRAINED_SAMPLES), "floor", untrained=True),
     "PCA": Entry(_principal_components),
     "neurons": Entry(lambda task: "neurons"),
     "SAE": Entry(_sae),

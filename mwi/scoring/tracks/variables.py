@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float, Num
+from jaxtyping import Bool, Float, Num
 from torch import Tensor
 
-from mwi import stats
+from mwi import inputs, stats
 from mwi.hooks.access import sites
 from mwi.hooks.probes.training import fit_probe
 from mwi.hooks.steering.interchange import Basis, Interchange, agrees, at_one_token, logits_of
 from mwi.hooks.steering.subspaces import Subspace, find_subspace, random_basis
 from mwi.inputs import prompts
-from mwi.scoring.tracks.stored import SCORING, Entry, Stored
+from mwi.scoring.tracks.stored import SCORING, Entry, Stored, as_games, for_each
 from mwi.worlds.base import Episodes, as_array
 
 ABOUT = "A method gives a subspace, which is then swapped from one game into another."
@@ -32,10 +32,10 @@ MEANINGS = {
 class VariableTask:
     name: str
     model: Any
-    base: Episodes
-    source: Episodes
+    base: inputs.Games
+    source: inputs.Games
     target: Float[Tensor, "pair vocab"]
-    value: Num[Tensor, " pair"]
+    value: Num[Tensor, "pair *entry"]
     layer: int
     site: str
     k: int
@@ -47,10 +47,48 @@ class VariableTask:
 
 def task(stored: Stored, model: Any, split: str) -> VariableTask:
     data, settings = stored.split(split), stored.settings
-    base, source = (stored.games(data[side]) for side in ("base", "source"))
+    base, source = data["base"], data["source"]
     target = data["target"].float() / data["target"].float().sum(1, keepdim=True)
     place = {key: settings[key] for key in ("layer", "site", "k")}
     return VariableTask(stored.name, model, base, source, target, data["value"], **place)
+
+
+def from_data(
+    model: Any,
+    *,
+    base: inputs.Games,
+    source: inputs.Games,
+    target: Any,
+    value: Any,
+    layer: int,
+    k: int = 1,
+    site: str = "resid_post",
+    changed: Any = None,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings of a user's task, and its data with a row for each pair."""
+    games, width = as_games(model, base), sites.width(model, sites.locate(model, site, layer))
+    if not isinstance(k, int) or not 1 <= k <= (width or k):
+        raise ValueError(f"k is {k!r}; it must be a whole number from 1 to {width}")
+    probs = torch.tensor(for_each(np.atleast_2d(as_array(target)), len(games), "target")).float()
+    fits = probs.shape[1:] == (inputs.vocab_size(model) or probs.shape[1],)
+    if not (fits and (probs >= 0).all() and (probs.sum(1) > 0).all()):
+        raise ValueError("target is [pair, vocab]: probabilities, or a mask of the right tokens")
+    if changed is None:
+        if not (isinstance(games, Episodes) and games.world.probs_hold_for(games)):
+            raise ValueError("give changed=, as no world says what follows each base as it is")
+        before = torch.tensor(games.world.next_token_probs(games)[games.last()])
+        changed = (_likeliest(before) != _likeliest(probs[:, : before.shape[1]])).any(1)
+    marked = torch.tensor(for_each(changed, len(games), "changed")).bool()
+    values = torch.tensor(for_each(value, len(games), "value"))
+    if not marked.any():
+        raise ValueError("no pair's target has other likeliest tokens than its base has already")
+    data = {"base": games, "source": as_games(model, source), "target": probs, "changed": marked}
+    data["value"] = values.float() if values.is_floating_point() else values.long()
+    return {"layer": layer, "site": site, "k": k}, data
+
+
+def _likeliest(probs: Float[Tensor, "pair vocab"]) -> Bool[Tensor, "pair vocab"]:
+    return probs >= (1 - 1e-4) * probs.amax(1, keepdim=True)
 
 
 class Judge:
@@ -101,12 +139,16 @@ def _differences(by_class: Float[Tensor, "class d"], k: int) -> Basis:
 
 def _probe(task: VariableTask) -> Basis:
     weight = fit_probe(_sources(task), task.value).weight[0]
-    return weight if weight.ndim == 1 else _differences(weight.T[task.value.unique()], task.k)
+    if task.value.is_floating_point():
+        return torch.linalg.svd(weight.reshape(len(weight), -1), full_matrices=False).U[:, : task.k]
+    return _differences(weight.T[task.value.unique()], task.k)
 
 
 def _means(task: VariableTask) -> Basis:
     acts, value = _sources(task), task.value
-    classes = value > value.median() if value.is_floating_point() else value
+    classes = value
+    if value.is_floating_point():  # a number is high or low, and a vector has a largest entry
+        classes = value > value.median() if value.ndim == 1 else value.argmax(1)
     return _differences(torch.stack([acts[classes == c].mean(0) for c in classes.unique()]), task.k)
 
 
@@ -121,7 +163,7 @@ def _permuted(task: VariableTask) -> Subspace:
 
 
 BUILT_IN = {
-    "random": Entry(lambda task: random_basis(task.model.cfg.d_model, task.k, 0), "floor"),
+    "random": Entry(lambda task: random_basis(_sources(task).shape[1], task.k, 0), "floor"),
     "DAS, permuted targets": Entry(_permuted, "control"),
     "DAS, untrained model": Entry(_das, "control", untrained=True),
     "probe": Entry(_probe),

@@ -42,7 +42,7 @@ def _vocabulary(card: Mapping[str, Any]) -> str | None:
     if "vocabulary" in card:
         return card["vocabulary"]
     known = registry.of_card(card)
-    return known and _digest(known)
+    return None if known is None else _digest(known)
 
 
 def _digest(world: World) -> str:

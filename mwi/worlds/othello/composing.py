@@ -57,7 +57,7 @@ def othello_variant(
     parts: dict[str, Any] = {"legal": legal, "effect": effect, "start": start, "tokens": tokens}
     make = partial(Othello, {compose(name, directions=directions, **parts): 1}, 8)
     registry.require_free(name)
-    if (made := make()).first_token_probs()[made.vocab.index("pass")]:
-        raise ValueError(f"in {name}, Black has no legal move at the start")
+    if ((made := make()).sample(1).tokens == made.vocab.index("pass")).all():
+        raise ValueError(f"in {name}, neither side has a legal move at the start")
     registry.register_world(name, make)
     return made

@@ -141,7 +141,7 @@ def _random(state: Bits) -> tuple[Bits, Bits]:
 
 
 @njit()
-def _pick(state: Bits, squares: Bits) -> tuple[Bits, int]:
+def _pick(state: Bits, squares: Bits) -> tuple[Bits, Any]:
     """The next state, and one of `squares` at random as a move, or a pass if there are none."""
     state, bits = _random(state)
     for _ in range(((bits >> Bits(32)) * _count(squares)) >> Bits(32)):

@@ -73,7 +73,9 @@ class Variant:
             engine.Bits(sum(1 << engine.DIRECTIONS.index(name) for name in own.directions)),
             0 if callable(own.legal) else engine.LEGAL.index(own.legal),
             0 if callable(own.effect) else engine.EFFECTS.index(own.effect),
-            *map(engine.Bits, self._pack(np.vstack([np.ones(self.size**2, bool), self.start]))),
+            engine.Bits(self._pack(np.ones(self.size**2, dtype=bool))),
+            engine.Bits(self._pack(self.start[0])),
+            engine.Bits(self._pack(self.start[1])),
             # Drawing again skews play from uniform, which is harmless only where it is so rare.
             redraws=any(own.plays_as(other) for other in BUILT_IN.values()),
         )

@@ -266,7 +266,7 @@ class Othello(BoardWorld):
         return {v.name: v.stored for v in self._variants if v.name not in BUILT_IN} or None
 
     def _on_the_small_board(self) -> World:
-        return Othello(self._weights, 6)
+        return self if self.size == 6 else Othello(self._weights, 6)
 
     def _mixed(self, weights: Mapping[World, float]) -> World | None:
         single = {w: x for w, x in weights.items() if isinstance(w, Othello) and len(w.prior) == 1}
