@@ -11,7 +11,6 @@ from mwi.inputs.episodes import (
     cut,
     is_ragged,
     right_padded,
-    tokens_by_name,
     warn,
 )
 from mwi.inputs.model_info import (

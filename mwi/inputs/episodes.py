@@ -12,9 +12,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mwi.choices import require_one_of
 from mwi.inputs.model_info import size, vocab_size, world_of
-from mwi.worlds.base import Episodes, World, as_array, padded, token_array
+from mwi.worlds.base import Episodes, as_array, padded, token_array
 
 Games: TypeAlias = Any
 """Episodes, tokens, or anything else that `mwi.prompts` takes."""
@@ -37,7 +36,7 @@ def as_episodes(model: Any, games: Any) -> Episodes:
     elif isinstance(getattr(games, "mask", None), Tensor):  # what `prompts` returns
         games = _without_padding(games.tokens, games.mask)
     if isinstance(games, list | tuple) and games and all(isinstance(game, str) for game in games):
-        games = [tokens_by_name(known, game) for game in games]
+        games = [known.parse(game) for game in games]
     if not is_ragged(games):
         return known.from_tokens(games)
     rows = [token_array(game, len(known.vocab))[0] for game in games]
@@ -49,16 +48,6 @@ def _without_padding(tokens: Any, mask: Any) -> Any:
     if mask is None:
         return tokens
     return [as_array(game)[as_array(real) != 0] for game, real in zip(tokens, mask, strict=True)]
-
-
-def tokens_by_name(world: World, text: str) -> list[int]:
-    if hasattr(world, "parse"):
-        return world.parse(text)
-    for name in text.split():
-        if name not in world.vocab and hasattr(world, "squares"):  # such as "F5D6C3"
-            return world.from_tokens(text).tokens[0].tolist()
-        require_one_of(name, world.vocab, "token")
-    return [world.vocab.index(name) for name in text.split()]
 
 
 def is_ragged(games: Any) -> bool:

@@ -38,9 +38,9 @@ def device(model: Any) -> torch.device:
 
 
 def world_of(model: Any) -> World | None:
-    """The world that the model's card names, if it is built in or registered."""
+    """The world that the model's card names or defines, if it is known here."""
     card = getattr(model, "card", None)
-    return registry.find(card.get("world")) if isinstance(card, dict) else None
+    return registry.of_card(card) if isinstance(card, dict) else None
 
 
 def n_positions(model: Any, tokens: np.ndarray | Tensor) -> int:

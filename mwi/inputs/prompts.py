@@ -166,8 +166,7 @@ def real_tokens(model: Any, tokens: Int[np.ndarray, "game pos"]) -> Bool[np.ndar
     refused.
     """
     world = inputs.world_of(model)
-    own = getattr(world, "padding", 0 if world and world.vocab[0].lower() == "pad" else None)
-    if (token := tokenizing.padding_token(model) if world is None else own) is None:
+    if (token := tokenizing.padding_token(model) if world is None else world.padding) is None:
         return np.ones(tokens.shape, dtype=bool)
     leading, trailing = ((x == token).cumprod(1).astype(bool) for x in (tokens, tokens[:, ::-1]))
     if world is not None:

@@ -128,4 +128,4 @@ def _pretrained_name(model: Any) -> str:
 def _by_name(model: Any, text: str) -> list[int]:
     world = inputs.world_of(model)
     assert world is not None
-    return inputs.tokens_by_name(world, text)
+    return world.parse(text)

@@ -37,9 +37,7 @@ class StudyContext:
     def load(cls, given: Any, n: int, world: str | None = None, device: str | None = None) -> Self:
         source = given if isinstance(given, str | os.PathLike) else None
         model = given if source is None else load(source, world=world, device=device or "cpu")
-        card = getattr(model, "card", None)
-        known = registry.world(world) if world else card and registry.of_card(card)
-        if not known:
+        if (known := registry.world(world) if world else inputs.world_of(model)) is None:
             raise ValueError("the model names no world that is known here; pass or register it")
         return cls(source, model, known, n)
 

@@ -41,7 +41,8 @@ class Study(Tables):
         Args:
             path: The file. It is JSON whatever its suffix; for CSV, use `df.to_csv`.
         """
-        FORMAT.write_json(Path(path).expanduser(), self._plain())
+        FORMAT.require_replaceable(path := Path(path).expanduser())
+        FORMAT.write_json(path, self._plain())
 
     def _plain(self) -> dict[str, Any]:
         return as_stored(self.name, self.title, self.settings, self._panels)
