@@ -33,6 +33,23 @@ def main():
             ]
             ours, theirs = map(statistics.median, zip(*rounds, strict=True))
             print(f"{world.name:<15}{ours:>10,.0f}{theirs:>8,.0f}{ours / theirs:>8,.0f}")
+    composed()
+
+
+def composed():
+    """Variants of a user's own, beside `classic` in the same rounds."""
+    variants = {
+        "straight": {"directions": "n e s w"},
+        "touch, flip": {"legal": "touch"},
+        "ends, 3 ways": {"directions": "n e sw", "effect": "flip_ends"},
+        "run, remove": {"effect": "remove"},
+    }
+    print(f"\n{'composed':<15}{'mwi':>10}{'classic':>10}{'ratio':>8}")
+    for name, rules in variants.items():
+        worlds = mwi.othello_variant("own", **rules), mwi.world("classic")
+        rounds = [[per_cpu_second(50_000, world.sample) for world in worlds] for _ in range(5)]
+        own, classic = map(statistics.median, zip(*rounds, strict=True))
+        print(f"{name:<15}{own:>10,.0f}{classic:>10,.0f}{own / classic:>8.2f}")
 
 
 if __name__ == "__main__":
