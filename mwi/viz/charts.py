@@ -59,6 +59,7 @@ def curves(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
         line, used = {"color": colour, "dash": dash}, {*used, colour}
         figure.add_scatter(x=rows[x], y=rows["value"], name=name, legendgroup=name, line=line)
     figure.update_xaxes(title=x, zeroline=False).update_yaxes(title=y_title, hoverformat=".4f")
+    figure.update_yaxes(automargin=True)
     if not pd.api.types.is_numeric_dtype(table[x]):
         figure.update_xaxes(type="category")
     if x == "layer" and table[x].nunique() <= 16:
@@ -73,6 +74,8 @@ def bars(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
         error = {**spread, "thickness": 1, "color": theme.INK}
         marker = {"color": colour, "pattern_shape": "/" if name.endswith(", mlp") else ""}
         figure.add_bar(x=rows[x], y=rows["value"], name=name, marker=marker, error_y=error)
+    if table[x].is_unique:  # no bars stand side by side, so none needs room for another
+        figure.update_layout(barmode="overlay")
     return figure.update_yaxes(title=y_title, hoverformat=".2f")
 
 

@@ -77,7 +77,7 @@ def _grids(true: Any, grids: dict[str, np.ndarray]) -> go.Figure:
                 "ticktext": [*map(theme.as_text, true.names)],
             }
     figure.update_yaxes(tickvals=[*range(len(rows))], ticktext=rows, range=[len(rows) - 0.5, -0.5])
-    figure.update_yaxes(zeroline=False, showgrid=False, automargin=True)
-    figure.update_xaxes(range=[-0.5, grids["true"].shape[1] - 0.5])
+    figure.update_yaxes(zeroline=False, showgrid=False, automargin=True, ticks="")
+    figure.update_xaxes(ticks="", range=[-0.5, grids["true"].shape[1] - 0.5])
     figure.update_layout(theme.LAYOUT, coloraxis=scale, showlegend=False)
     return figure.update_layout(height=height).update_annotations(font_size=13)

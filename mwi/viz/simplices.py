@@ -28,8 +28,11 @@ def table(
 ) -> pd.DataFrame:
     """A row for each `arm` and point, and a column for each outcome. Long sets are cut short."""
     rows = {arm: values.reshape(-1, len(names))[:MOST_POINTS] for arm, values in sets.items()}
-    points = pd.DataFrame(np.vstack([*rows.values()]).astype(float).round(4), columns=[*names])
-    points.insert(0, "arm", [arm for arm, own in rows.items() for _ in own], allow_duplicates=True)
+    points = pd.DataFrame(
+        np.vstack([*rows.values()]).astype(float).round(4),
+        columns=[name + " " * (name == "arm") for name in names],
+    )
+    points.insert(0, "arm", [arm for arm, own in rows.items() for _ in own])
     return points
 
 
@@ -39,12 +42,9 @@ def of_arrays(
     return simplex(table({theme.as_text(str(arm)): each for arm, each in sets.items()}, names))
 
 
-def simplex(table: pd.DataFrame) -> go.Figure:
-    """One for each arm. A point has the colour of its first arm's distribution in them all."""
-    arms = {
-        arm: rows.iloc[:, 1:].to_numpy()
-        for arm, rows in table.groupby(table.iloc[:, 0], sort=False)
-    }
+def simplex(table: pd.DataFrame, *, by: str = "arm") -> go.Figure:
+    """One for each value of `by`. A point has the colour that it has in the first of them."""
+    arms = {arm: rows.iloc[:, 1:].to_numpy() for arm, rows in table.groupby(by, sort=False)}
     names = [theme.as_text(str(name)) for name in table.columns[1:]]
     polygon, first = corners(len(names)), np.nan_to_num(next(iter(arms.values())))
     hues = np.array([colorsys.hsv_to_rgb(i / len(names), 1, 230) for i in range(len(names))])
@@ -54,7 +54,7 @@ def simplex(table: pd.DataFrame) -> go.Figure:
     figure = make_subplots(1, len(arms), subplot_titles=[*arms], horizontal_spacing=0.01)
     for column, values in enumerate(arms.values(), start=1):
         (x, y), place = (values @ polygon).T, {"row": 1, "col": column}
-        edge, labels = np.vstack([polygon, polygon[:1]]).T, 1.13 * polygon.T
+        edge, labels = np.vstack([polygon, polygon[:1]]).T, 1.16 * polygon.T
         figure.add_scatter(x=edge[0], y=edge[1], mode="lines", line_color=theme.GRID, **place)
         figure.add_scatter(x=labels[0], y=labels[1], text=names, mode="text", **place)
         figure.add_scatter(

@@ -163,7 +163,8 @@ class HiddenMarkov(World):
         if name == "belief":
             return Target(beliefs, beliefs.sum(2) > 0, "distributions", self.states)
         states, known = beliefs.argmax(2), (beliefs > 0).sum(2) == 1
-        if isinstance(games, _Sampled) and games._states is not None and games.world is self:
+        if isinstance(games, _Sampled) and games.world.name == self.name:
+            assert games._states is not None
             states, known = games._states[:, : games.mask.shape[1]], games.mask
         return Target(np.where(known, states, -1), known, "classes", self.states)
 

@@ -120,7 +120,7 @@ def test_its_labels_stand_beside_what_probes_read_in_the_report_and_the_explorer
     report = ["report", str(tmp_path), "--sample=12", f"--games={file}", f"--out={page}"]
     assert main([*report, "--show=2"]) == 0
     html = page.read_text("utf-8")
-    assert "27 games of letters from words.txt" in html
+    assert "27 games from words.txt" in html
     assert [f'id="reading-{i}"' in html for i in range(1, 7)] == [True] * 5 + [False]
     assert '"\\u003cb\\u003e"' not in html
     with pytest.raises(SystemExit, match="2"):
@@ -155,7 +155,7 @@ def test_a_drawing_puts_each_value_in_its_place():
     _, names, points, _, _, at_a_corner = world.plot_reading(games, "shares", corner).data
     assert len(points.x) == 5
     assert names.text[1] == "b"
-    assert at_a_corner.x == pytest.approx(names.x[1] / 1.13)
+    assert at_a_corner.x == pytest.approx(names.x[1] / 1.16)
     with pytest.raises(ValueError, match="give one layer"):
         world.plot_reading(games, "shares", corner[None])
 

@@ -78,6 +78,8 @@ def _figure(value: float, spec: str) -> str:
 
 def _table(table: pd.DataFrame) -> Markup:
     options = {"index": False, "border": 0, "na_rep": "n/a", "justify": "left"}
-    return Markup(
-        f'<div class="wide">{table.to_html(float_format="{:.3f}".format, **options)}</div>'
-    )
+    return Markup(f'<div class="wide">{table.to_html(float_format=_cell, **options)}</div>')
+
+
+def _cell(value: float) -> str:
+    return format(value, ".2g" if 1e-9 < abs(value) < 0.001 else ".3f")

@@ -82,6 +82,7 @@ def _geometry(context: StudyContext) -> list[Panel]:
     axes = {"arm": [*guesses]}
     scores = {"r2": stats.table(spread - errors, spread, axes), "mse": stats.means(errors, axes)}
     table = stats.stack(scores, "metric")
+    kinds = ["model" if "layer" in arm else "baseline" for arm in guesses]
     drawn = {"true": truth} | {arm: guesses[arm] for arm in (ALL, UNTRAINED, NEXT)}
     return [
         Panel(
@@ -91,7 +92,7 @@ def _geometry(context: StudyContext) -> list[Panel]:
             "probabilities. A corner is certainty of one state. Colours are of the true belief.",
             simplices.table({arm: each[:_MOST_DRAWN] for arm, each in drawn.items()}, world.states),
             "simplex",
-            {},
+            {"by": "arm"},
         ),
         results.bars(
             "r2",
@@ -99,15 +100,15 @@ def _geometry(context: StudyContext) -> list[Panel]:
             "It was fitted on three times as many others, with its penalty chosen on a third set. "
             "Only what the model has above both baselines shows more than prediction of the next "
             "token. Intervals are over prefixes.",
-            only(table, metric="r2").assign(map="affine"),
-            x="map",
-            by="arm",
+            only(table, metric="r2").assign(kind=kinds),
+            x="arm",
+            by="kind",
             y="R²",
         ),
         Panel(
             "mse",
-            "The mean squared error of each state's probability, in thousandths.",
-            _in_thousandths(only(table, metric="mse")),
+            "The mean squared error of each state's probability.",
+            only(table, metric="mse"),
         ),
     ]
 
@@ -119,10 +120,6 @@ def _held_out(features: Float[Tensor, "case d"], beliefs: Beliefs) -> Beliefs:
     probes = (fit_probe(features[fitted], beliefs[fitted], l2=l2) for l2 in _PENALTIES)
     guesses = [probe.decode(features).numpy() for probe in probes]
     return min(guesses, key=lambda guess: np.square(guess - beliefs)[tuning].mean())[-fifth:]
-
-
-def _in_thousandths(table: pd.DataFrame) -> pd.DataFrame:
-    return table.assign(**{column: 1000 * table[column] for column in ("value", "low", "high")})
 
 
 def _edits(context: StudyContext) -> Panel:
