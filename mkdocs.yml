@@ -47,11 +47,13 @@ nav:
       - tutorials/7-bring-your-own-world.md
       - tutorials/8-draw-a-circuit-in-gpt-2.md
       - tutorials/9-enter-the-scoreboard.md
+      - tutorials/11-change-one-rule.md
   - How to:
       - explorer.md
       - worlds.md
       - reading.md
       - poker.md
+      - markov.md
       - models.md
       - hooks.md
       - probes.md
@@ -70,6 +72,7 @@ nav:
   - Results:
       - results.md
       - claims.md
+      - learning-order.md
       - beliefs.md
       - language-game.md
       - benchmarks.md
