@@ -6,7 +6,7 @@ import pytest
 
 TUTORIALS = sorted((Path(__file__).parents[1] / "tutorials").glob("*.ipynb"))
 # Those left out take a minute or two each. `make tutorials` runs them all.
-SHORT = [path for path in TUTORIALS if not path.name.startswith(("2-", "6-", "8-", "9-"))]
+SHORT = [path for path in TUTORIALS if not path.name.startswith(("2-", "6-", "8-", "9-", "11-"))]
 
 
 def code_cells(path):

@@ -31,7 +31,7 @@ def test_shipped_models_meet_their_targets_on_fresh_games(name, alpha, board, re
     assert mwi.score_edits(model, probe, games).error_removed >= removed
 
 
-OTHELLO = [name for name in shipped() if not name.startswith("holdem")]
+OTHELLO = [name for name in shipped() if not name.startswith(("holdem", "mess3", "rrxor"))]
 
 
 @pytest.mark.parametrize("name", [name for name in OTHELLO if not name.startswith("classic-")])
@@ -55,7 +55,8 @@ def test_a_shipped_model_is_a_hooked_transformer_with_the_trainers_logits(name):
         model = mwi.load(name)
     assert torch.equal(torch.get_rng_state(), state)
     assert type(model) is HookedTransformer
-    assert (model.cfg.n_layers, model.cfg.n_heads) == (8 if name in OTHELLO else 5, 8)
+    shape = (8, 8) if name in OTHELLO else (5, 8) if "holdem" in name else (4, 4)
+    assert (model.cfg.n_layers, model.cfg.n_heads) == shape
 
     world = mwi.world(model.card["world"])
     trainers = build(Recipe(**model.card["recipe"]), world, seed=0)
@@ -84,7 +85,9 @@ FINGERPRINTS = {
     "holdem-pluribus": "671606445e32016c",
     "holdem": "b86965c17fb181bb",
     "iago": "6110ad668295a5b1",
+    "mess3": "36009f6761a54202",
     "nomidflip": "bcc14b1901e8b250",
+    "rrxor": "a9be121048369b27",
 }
 
 

@@ -89,7 +89,7 @@ def test_impossible_tokens_are_named(tokens, message):
         (lambda: WORLD.sample(1).labels("equity", betting=False), "no option 'betting'"),
         (lambda: WORLD.sample(20_000).labels("belief"), "hands at a time"),
         (lambda: WORLD.next_token_probs(mwi.world("classic").sample(1)), "from classic"),
-        (lambda: mwi.world("holdem+classic"), "Othello's variants are joined by"),
+        (lambda: mwi.world("holdem+classic"), "their tokens differ"),
         (lambda: mwi.world("hold'em"), "did you mean 'holdem'"),
     ],
 )
