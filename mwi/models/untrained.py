@@ -16,7 +16,7 @@ from mwi.worlds import registry
 
 def with_the_same_priors(card: Mapping[str, Any], seed: int) -> Checkpoint | None:
     """None if the card's model has no prior: neither tied weights nor tokens made of parts."""
-    world = registry.find(card.get("world"))
+    world = registry.of_card(card)
     if not card.get("tied") and not (world and world.token_parts() and "recipe" in card):
         return None
     if world is None:
@@ -29,8 +29,9 @@ def with_the_same_priors(card: Mapping[str, Any], seed: int) -> Checkpoint | Non
     if card["tied"]:
         model = TiedGPT(cfg, torch.from_numpy(world.token_symmetries()), rng)
         # Training starts these at zero. Left so, the control would see only its last token.
-        for weight in (*model.out.parameters(), *model.down.parameters()):
-            weight.data.normal_(std=weight.shape[-2] ** -0.5, generator=rng)
+        for name, weight in model.matrices().items():
+            if name.startswith(("out.", "down.")):
+                weight.data.normal_(std=weight.shape[-2] ** -0.5, generator=rng)
         model.unembed.data.normal_(generator=rng)
     else:
         model = PlainGPT(cfg, rng, world.token_parts())
@@ -39,5 +40,6 @@ def with_the_same_priors(card: Mapping[str, Any], seed: int) -> Checkpoint | Non
 
 def untrained_card(card: Mapping[str, Any]) -> dict[str, Any]:
     """What still holds of a card once its model's weights are random."""
-    kept = {key: card[key] for key in ("world", "config", "tied", "seed", "recipe") if key in card}
+    keys = ("world", "definition", "config", "tied", "seed", "recipe", "command")
+    kept = {key: card[key] for key in keys if key in card}
     return kept | {"notes": ["An untrained control: its weights are random."]}

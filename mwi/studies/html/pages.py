@@ -14,8 +14,6 @@ from markupsafe import Markup
 from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
-from mwi.worlds.poker.narration import Moment, amount
-
 if TYPE_CHECKING:
     from mwi.scoring.scoreboard import Scoreboard
     from mwi.studies.findings import Study
@@ -38,10 +36,6 @@ def render(template: str, **values: Any) -> str:
 
 def fragment(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(**values)
-
-
-def poker_table(now: Moment) -> Markup:
-    return Markup(fragment("table.html", now=now, amount=amount))
 
 
 @cache
@@ -84,6 +78,8 @@ def _figure(value: float, spec: str) -> str:
 
 def _table(table: pd.DataFrame) -> Markup:
     options = {"index": False, "border": 0, "na_rep": "n/a", "justify": "left"}
-    return Markup(
-        f'<div class="wide">{table.to_html(float_format="{:.3f}".format, **options)}</div>'
-    )
+    return Markup(f'<div class="wide">{table.to_html(float_format=_cell, **options)}</div>')
+
+
+def _cell(value: float) -> str:
+    return format(value, ".2g" if 1e-9 < abs(value) < 0.001 else ".3f")
