@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,15 @@ import torch
 from mwi import inputs
 from mwi.choices import only_match
 from mwi.dialogue.cards import CARDS
+from mwi.explorer import objects
 from mwi.explorer.view import AGENT, Control, Panel, View, call, chart, inside, text
 from mwi.hooks.access import sites
 from mwi.hooks.core import capture
 from mwi.hooks.steering.knockouts import knock_out
-from mwi.models import agent_file
+from mwi.models.agent_loader import load_agent
 from mwi.models.catalogue import shipped_agents
 from mwi.reservoirs import networks
 from mwi.reservoirs.tasks.rollouts import Rollouts
-from mwi.store import fingerprint
 from mwi.viz import theme
 
 _NONE = "none"
@@ -136,18 +137,17 @@ class Episode(View):
 
     def code(self) -> str:
         name, task = self.agent.card["reservoir"], self.agent.card["task"]
-        loading = f"{AGENT} = agent  # the one that you gave to explore"
-        if task in shipped_agents().get(name, ()):
-            shipped = agent_file.read_card(agent_file.locate(name, task))["fingerprint"]
-            if shipped == fingerprint(self.agent.state_dict()):
-                loading = f"{AGENT} = mwi.load_agent({name!r}, {task!r})"
         observation = self._observations[self.settings["game"], self.settings["step"]].tolist()
+        shipped = task in shipped_agents().get(name, ()) and objects.loads_again(
+            self.agent, partial(load_agent, name, task), torch.tensor([observation])
+        )
+        agent = f"mwi.load_agent({name!r}, {task!r})" if shipped else objects.reference(self.agent)
         held = self._held()
         blocks = [call("mwi.knock_out", AGENT, **held)] if held else []
         shown = {key: self.settings[key] for key in ("knock_out", "level")}
-        return "\n".join(
+        return objects.script(
             [
-                *["import mwi", "", loading, f"observation = {observation}"],
+                *[f"{AGENT} = {agent}", f"observation = {observation}"],
                 *inside(blocks, f"action = {AGENT}.act(observation)"),
                 *["", call("mwi.explore", AGENT, "[observation]", **shown)],
             ]

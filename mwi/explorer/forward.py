@@ -1,4 +1,4 @@
-"""The one forward pass behind each click, which reads all that the panels need."""
+"""The forward pass behind a click, which reads all that the panels need."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -23,11 +24,11 @@ Acts = dict[str, Float[Tensor, "layer 1 pos d"]]
 def forward(
     model: Hookable,
     tokens: list[int],
-    edits: Sequence[AbstractContextManager[None]],
-    read: Collection[str],
-    patterns: Sequence[Point],
-) -> tuple[Float[Tensor, " vocab"], Acts, list[Float[Tensor, "1 pos head key"]]]:
-    """The last logits under `edits`, the activations at the sites to `read`, and `patterns`."""
+    edits: Sequence[AbstractContextManager[None]] = (),
+    read: Collection[str] = (),
+    patterns: Sequence[Point] = (),
+) -> tuple[Float[np.ndarray, " vocab"], Acts, list[Float[Tensor, "1 pos head key"]]]:
+    """The prediction under `edits`, the activations at the sites to `read`, and `patterns`."""
     points = {site: sites.resolve(model, site) for site in read}
     wanted = [*patterns, *(point for layers in points.values() for point in layers)]
     seen: dict[Point, Tensor] = {}
@@ -41,4 +42,5 @@ def forward(
     for site, layers in points.items():
         acts[site] = torch.stack([seen[point] for point in layers]).flatten(3).cpu().float()
         capture.require_finite(acts[site], site)
-    return logits[0, -1], acts, [seen[point] for point in patterns]
+    probs = logits[0, -1].float().softmax(-1).cpu().numpy()
+    return probs, acts, [seen[point] for point in patterns]

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Shaped
 
 from mwi.explorer.tokens import Tokens
-from mwi.explorer.view import MODEL, PROBE, Control, Panel, buttons, chart, rounded, text
+from mwi.explorer.view import MODEL, PROBE, Control, Panel, chart, rounded, text
 from mwi.hooks.probes.probe import Probe
 from mwi.studies.general.labels import worth_probing
 from mwi.viz import readings, simplices, theme
@@ -31,48 +31,43 @@ class Labels(Tokens):
             self._labels = [*dict.fromkeys([given.label, *self._labels])]
         if self._labels:
             self.settings["label"] = self._labels[0]
-            self.settings["layer"] = len(self._chosen()[0].weight) - 1
+            self.settings["layer"] = len(self._chosen().weight) - 1
 
     def set(self, name: str, value: Any) -> None:
         super().set(name, value)
         if name == "label":  # a probe that was given may have fewer layers than the others
-            self.settings["layer"] = min(self.settings["layer"], len(self._chosen()[0].weight) - 1)
+            self.settings["layer"] = min(self.settings["layer"], len(self._chosen().weight) - 1)
 
     def panels(self) -> list[Panel]:
         if not self._labels:
             return super().panels()
-        probe, label, layer = self._chosen()[0], self.settings["label"], self.settings["layer"]
+        probe, label, layer = self._chosen(), self.settings["label"], self.settings["layer"]
         run, options = self._run(probe), {"variant": probe.variant} if probe.variant else {}
         read = probe.decode(run.acts[probe.site][layer, 0], layer=layer).numpy()
         true = self._game().target(label, **options)
-        return [
-            *[buttons(self._buttons()), self._strip(run), self._prediction(run)],
-            *_beside(label, true, read, f"probe at layer {layer}"),
-            *self._circuit_panels(run),
-        ]
+        return self._usual_panels(run, *_beside(label, true, read, f"probe at layer {layer}"))
 
-    def _chosen(self) -> tuple[Probe, str]:
+    def _chosen(self) -> Probe:
         if self._given_probe is not None and self._given_probe.label == self.settings["label"]:
-            return self._given_probe, "probe  # the one that you gave to explore"
+            return self._given_probe
         return self._probe(self.settings["label"])
 
     def _probe_controls(self) -> dict[str, Control]:
         if not self._labels:
             return {}
-        layers = Control("probe's layer", 0, len(self._chosen()[0].weight) - 1)
+        layers = Control("probe's layer", 0, len(self._chosen().weight) - 1)
         return {"label": Control("label", options=self._labels), "layer": layers}
 
     def _setup_code(self) -> list[str]:
-        if not self._labels:
+        if not self._labels or self._given_probe is not None:
             return []
-        given = ["probe  # the one that you gave to explore"] if self._given_probe else []
-        return [f"{PROBE} = {code}" for code in given or [self._chosen()[1]]]
+        return [f"{PROBE} = {self._probe_code(self._chosen())}"]
 
     def _reading_code(self) -> list[str]:
         if not self._labels:
             return []
-        probe, code = self._chosen()
-        name = code if self._given_probe not in (None, probe) else PROBE
+        probe = self._chosen()
+        name = PROBE if self._given_probe in (None, probe) else self._probe_code(probe)
         return [f"read = {name}.predict({MODEL}, tokens)[{self.settings['layer']}, 0, -1]"]
 
 
@@ -133,4 +128,4 @@ def _path(label: str, true: Target, paths: dict[str, np.ndarray]) -> Panel:
     across, up = [-1.9, 1.9], [corners[:, 1].min() - 0.35, 1.35]
     axes = {"xaxis": {"visible": False, "range": across}, "yaxis": {"visible": False, "range": up}}
     title = f"{label}, token by token"
-    return {"kind": "chart", "title": title, "hint": "", "data": data, "layout": axes, "live": True}
+    return {"kind": "chart", "title": title, "hint": "", "data": data, "layout": axes}

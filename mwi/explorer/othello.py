@@ -8,15 +8,18 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mwi import inputs
-from mwi.explorer.positions import Position
+from mwi.explorer import objects
+from mwi.explorer.positions import Board, Position
 from mwi.explorer.tokens import Run, Tokens
 from mwi.explorer.view import (
     DIRECTION,
     MODEL,
     PROBE,
+    WORLD,
     Control,
     Edit,
     Panel,
@@ -48,11 +51,10 @@ class Boards(Tokens):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        if (given := self._given_probe) is not None:
-            given._check(self.model)
-            if (given.names, given.features) != (CLASSES, self.world.squares):
-                raise ValueError(f"{given} does not read the board of {self.world.name}")
-        self.settings["layer"] = 2 * len(self._board_probe()[0].weight) // 3
+        given = self._given_probe
+        if given is not None and (given.names, given.features) != (CLASSES, self.world.squares):
+            raise ValueError(f"{given} does not read the board of {self.world.name}")
+        self.settings["layer"] = 2 * len(self._board_probe().weight) // 3
 
     def set(self, name: str, value: Any) -> None:
         if name == "edits":
@@ -60,7 +62,7 @@ class Boards(Tokens):
                 raise ValueError(
                     "edits map squares to empty, mine or yours, from the first move on"
                 )
-            squares, probe = self.world.squares, self._board_probe()[0]
+            squares, probe = self.world.squares, self._board_probe()
             chosen = (probe._choose(square, to) for square, to in value.items())
             self.settings["earlier"] = [*self.settings["earlier"], self.settings["edits"]]
             self.settings["edits"] = {squares[square]: CLASSES[to] for square, to in chosen}
@@ -72,34 +74,31 @@ class Boards(Tokens):
     def click(self, panel: str, index: int) -> None:
         if panel == "probed":
             self._edit(index)
-        elif panel in ("tokens", "nodes", "edges", "buttons"):
-            super().click(panel, index)
-        else:
+        elif panel in ("true", "predicted", "attention", "written"):
             self._play(index)
+        else:
+            super().click(panel, index)
 
     def panels(self) -> list[Panel]:
-        boards, run, now = self._boards()
+        boards, run = self._boards()
         panels = [{"kind": "board", **board} for board in boards]
         if run is None:
             return [
                 *panels,
                 text("Click a ringed square. The model predicts from the first move on."),
             ]
-        legal = np.array(boards[2]["legal"])
-        said = f"{run.probs[now.tokens[legal]].sum():.1%} of the prediction is on legal moves"
-        if self.settings["edits"]:
-            said += " of the edited board"
-        panels += [buttons(self._buttons()), text(f"{said}.{self._dispute(run)}"), self._strip(run)]
+        panels += [buttons(self._buttons()), text(self._on_legal(run) + self._dispute(run))]
+        panels += [*self._notes(run), self._strip(run)]
         panels += self._circuit_panels(run, charted=False)
         return [*panels, self._belief(run)] if self._mixed else panels
 
     def plot(self) -> Figure:
-        from mwi.viz.boards import Board, still
+        from mwi.viz import boards
 
         size, edited = len(self.world.squares), [*self.settings["edits"]][-1:]
         marked = next(map(self.world.squares.index, edited), None)
         drawn = [
-            Board(
+            boards.Board(
                 board["title"],
                 np.array(board["discs"]),
                 marked=marked if board["name"] == "probed" else None,
@@ -111,7 +110,7 @@ class Boards(Tokens):
             )
             for board in self._boards()[0]
         ]
-        return still(drawn, columns=4, marked="edited")
+        return boards.still(drawn, columns=4, marked="edited")
 
     @cached_property
     def _variants(self) -> list[Variant]:
@@ -147,7 +146,7 @@ class Boards(Tokens):
         )
 
     def _probe_controls(self) -> dict[str, Control]:
-        layers = {"layer": Control("probe's layer", 0, len(self._board_probe()[0].weight) - 1)}
+        layers = {"layer": Control("probe's layer", 0, len(self._board_probe().weight) - 1)}
         return (
             {"variant": Control("rules", options=[*self._positions()])} | layers
             if self._mixed
@@ -169,9 +168,9 @@ class Boards(Tokens):
     def _now(self) -> Position:
         return self._positions()[self.settings["variant"]]
 
-    def _board_probe(self) -> tuple[Probe, str]:
+    def _board_probe(self) -> Probe:
         if self._given_probe is not None:
-            return self._given_probe, "probe  # the one that you gave to explore"
+            return self._given_probe
         return self._probe("board", self._now().rules.name if self._mixed else None)
 
     def _play(self, move: int) -> None:
@@ -193,7 +192,7 @@ class Boards(Tokens):
     def _edit(self, square: int) -> None:
         """Each click moves on to the next state, and back at the true one the edit is gone."""
         now, name, edits = self._now(), self.world.squares[square], dict(self.settings["edits"])
-        true, seen = now.board[square], self._board_probe()[0]._seen[square]
+        true, seen = now.board[square], self._board_probe()._seen[square]
         held = CLASSES.index(edits.pop(name)) if name in edits else true
         order = [true, *(state for state in (1, 2, 0) if state != true and seen[state])]
         following = order[(order.index(held) + 1) % len(order)]
@@ -210,14 +209,14 @@ class Boards(Tokens):
     @cached_property
     def _difference(self) -> tuple[Tensor, list[str]]:
         """Each head's mean output late in games of the second variant, less that in the first's."""
-        worlds = [self.world.variant_worlds()[rules.name] for rules in self._variants[::-1]]
-        names = [world.name for world in worlds]
+        names = [rules.name for rules in self._variants[::-1]]
+        worlds = [self.world.variant_worlds()[name] for name in names]
         n_ctx = inputs.size(self.model, "n_ctx") or self.world.n_ctx
         late = slice(2 * n_ctx // 3, None)
         games = (world.sample(_DIRECTION_GAMES, FIT_SEED) for world in worlds)
-        sampled = f"mwi.world(name).sample({_DIRECTION_GAMES}, seed={FIT_SEED}) for name in {names}"
+        sampled = f"{WORLD}.variant_worlds()[name].sample({_DIRECTION_GAMES}, seed={FIT_SEED})"
         code = [
-            f"each_variant = [{sampled}]",
+            f"each_variant = [{sampled} for name in {names}]",
             f"{DIRECTION} = mwi.mean_difference({MODEL}, *each_variant, site='z', pos={late})",
         ]
         return mean_difference(self.model, *games, site="z", pos=late), code
@@ -226,12 +225,21 @@ class Boards(Tokens):
         yield from super()._edits()
         for square, to in self.settings["edits"].items():
             options = {"feature": square, "to": to}
-            block = intervene(self.model, self._board_probe()[0], **options)
-            yield Edit(block, call("mwi.intervene", MODEL, PROBE, **options))
+            # Whose probe it is was checked once. The view follows weights that change later.
+            block = intervene(self.model, self._board_probe().crossed(), **options)
+            code = call("mwi.intervene", MODEL, PROBE, **options)
+            yield Edit(block, code, f"{square} set to {to}")
 
     def _setup_code(self) -> list[str]:
-        steered = self.settings["steer"] and self._given_direction is None
-        return [f"{PROBE} = {self._board_probe()[1]}", *(self._difference[1] if steered else [])]
+        lines = []
+        if self._given_probe is None:
+            lines.append(f"{PROBE} = {self._probe_code(self._board_probe())}")
+        steered = any("steer" in changes for changes in self.settings["heads"].values())
+        if steered and self._given_direction is None:
+            vectors, recipe = self._difference
+            stale = self._checksum() != self._first_checksum
+            lines += [f"{DIRECTION} = {objects.reference(vectors)}"] if stale else recipe
+        return lines
 
     def _reading_code(self) -> list[str]:
         layer = self.settings["layer"]
@@ -240,10 +248,25 @@ class Boards(Tokens):
 
     def _names(self, tokens: list[int]) -> list[str]:
         moves = dict(zip(self._now().tokens.tolist(), self._now().rules.move_index, strict=True))
-        return [moves[token] for token in tokens]
+        return [moves.get(token) or self.world.vocab[token] for token in tokens]
 
-    def _boards(self) -> tuple[list[dict[str, Any]], Run | None, Position]:
-        now, probe, edits = self._now(), self._board_probe()[0], self.settings["edits"]
+    def _playable(self) -> Int[np.ndarray, " token"]:
+        """The squares. A pass, which is seldom legal, would pull their mean down."""
+        return np.intersect1d(self._played, self._now().tokens[:-1])
+
+    def _meant(self, position: Position) -> Board:
+        """Its board with the edits."""
+        board = position.board.copy()
+        for square, to in self.settings["edits"].items():
+            board[self.world.squares.index(square)] = CLASSES.index(to)
+        return board
+
+    def _legal(self) -> dict[str, Bool[np.ndarray, " move"]]:
+        """Under each variant that is still possible, on its board with the edits."""
+        return {name: each.legal_on(self._meant(each)) for name, each in self._positions().items()}
+
+    def _boards(self) -> tuple[list[dict[str, Any]], Run | None]:
+        now, probe, edits = self._now(), self._board_probe(), self.settings["edits"]
         turn = "white" if now.black_moved else "black"
         true = {
             "name": "true",
@@ -252,15 +275,14 @@ class Boards(Tokens):
         }
         true["hint"] = "click to play a move"
         if not self.prefix:
-            return [true | {"legal": now.legal.tolist()}], None, now
+            return [true | {"legal": now.legal.tolist()}], None
 
-        run = self._run(probe, self._probe("posterior")[0]) if self._mixed else self._run(probe)
+        run = self._run(probe, self._probe("posterior")) if self._mixed else self._run(probe)
         layer, moves = self.settings["layer"], np.equal.outer(now.tokens, self.prefix)
         read = probe.decode(run.acts[probe.site][layer, 0, -1], layer=layer).numpy()
-        meant, edited = now.board.copy(), [*map(self.world.squares.index, edits)]
-        meant[edited] = [CLASSES.index(to) for to in edits.values()]
-        legal = now.legal_on(meant)
-        elsewhere = np.any([p.legal for p in self._positions().values()], 0) & ~legal & (not edits)
+        meant, allowed = self._meant(now), self._legal()
+        legal = allowed[now.rules.name]
+        predicted = {"probs": run.probs} | ({} if run.before is None else {"before": run.before})
         boards = [
             true | {"last": int(moves[:, -1].argmax())},
             {
@@ -269,22 +291,22 @@ class Boards(Tokens):
                 "hint": "click to edit the model's board",
                 "discs": now.discs(read),
                 "wrong": (read != meant).tolist(),
-                "edited": edited,
+                "edited": [square in edits for square in self.world.squares],
             },
             {
                 "name": "predicted",
                 "title": "predicted and legal moves",
                 "hint": "click to play a move",
                 "discs": now.discs(meant),
-                "probs": rounded(run.probs[now.tokens] * (now.tokens != PAD)),
+                **{k: rounded(p[now.tokens] * (now.tokens != PAD)) for k, p in predicted.items()},
                 "legal": legal.tolist(),
-                "elsewhere": elsewhere.tolist(),
+                "elsewhere": (np.any([*allowed.values()], 0) & ~legal).tolist(),
             },
         ]
         if written := self._written(run):
             raised = np.maximum(written[1][now.tokens], 0) * (now.tokens != PAD)
             shown = {"name": "written", "title": written[0], "shade": rounded(raised)}
-            boards.append(true | shown | {"hint": "shaded where it raises a move"})
+            boards.append(true | shown | {"hint": "shaded above the mean of the moves"})
         elif run.attention is not None:
             attended = {
                 "name": "attention",
@@ -292,10 +314,25 @@ class Boards(Tokens):
                 "shade": rounded(moves @ run.attention),
             }
             boards.append(true | attended | {"hint": "on the squares of earlier moves"})
-        return boards, run, now
+        return boards, run
+
+    def _allowed(self) -> dict[str, frozenset[int]]:
+        positions = self._positions()
+        return {n: frozenset(positions[n].tokens[x].tolist()) for n, x in self._legal().items()}
+
+    def _on_legal(self, run: Run) -> str:
+        """A move that a variant allows is not a mistake while that variant is still possible."""
+        allowed, chosen = self._allowed(), self.settings["variant"]
+        anywhere = frozenset().union(*allowed.values())
+        said = f"{run.probs[[*anywhere]].sum():.1%} of the prediction is on legal moves"
+        said += " of the edited board" if self.settings["edits"] else ""
+        if anywhere == allowed[chosen]:
+            return f"{said}."
+        own = run.probs[[*allowed[chosen]]].sum()
+        return f"{said}, in a variant that is still possible; {own:.1%} is on {chosen}'s."
 
     def _dispute(self, run: Run) -> str:
-        allowed = {name: set(p.tokens[p.legal].tolist()) for name, p in self._positions().items()}
+        allowed = self._allowed()
         counts = np.bincount([token for tokens in allowed.values() for token in tokens])
         own = {name: [t for t in tokens if counts[t] == 1] for name, tokens in allowed.items()}
         if len(own) < 2 or not all(own.values()) or self.settings["edits"]:
@@ -309,10 +346,10 @@ class Boards(Tokens):
     def _identity_layer(self) -> int:
         games = self.world.sample(_LAYER_GAMES, TUNE_SEED)
         with warnings.catch_warnings(action="ignore"):  # that the user has changed the weights
-            return int(np.argmax(self._probe("posterior")[0].score(self.model, games).r2))
+            return int(np.argmax(self._probe("posterior").score(self.model, games).r2))
 
     def _belief(self, run: Run) -> Panel:
-        probe, name = self._probe("posterior")[0], self._variants[-1].name
+        probe, name = self._probe("posterior"), self._variants[-1].name
         index, layer = self.world.variants.index(name), self._identity_layer
         read = probe.decode(run.acts[probe.site])[layer, 0, :, index]
         series = {

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mwi.explorer.tokens import Tokens
-from mwi.explorer.view import MODEL, Control, Panel, buttons, chart, text
+from mwi.explorer.view import MODEL, Control, Panel, chart, text
 from mwi.studies.poker import replay_page
 from mwi.viz import theme
 from mwi.worlds.poker import vocab
@@ -29,10 +29,10 @@ class Hand(Tokens):
         super().__init__(*arguments)
         if self._given_probe is not None:
             raise ValueError("a poker hand is read by the model's own probes; leave out probe=")
-        self.settings["layer"] = 2 * len(self._probe("equity")[0].weight) // 3
+        self.settings["layer"] = 2 * len(self._probe("equity").weight) // 3
 
     def panels(self) -> list[Panel]:
-        probes = {name: self._probe(label)[0] for name, label in _LABELS.items()}
+        probes = {name: self._probe(label) for name, label in _LABELS.items()}
         run, hand, layer = self._run(*probes.values()), self._game(), self.settings["layer"]
         truth = {name: hand.target(label) for name, label in _LABELS.items()}
         read = {
@@ -40,11 +40,7 @@ class Hand(Tokens):
             for name, probe in probes.items()
         }
         now = self._moments()[len(self.prefix) - 1]
-        panels = [
-            {"kind": "table", "html": str(replay_page.table(now))},
-            *[buttons(self._buttons()), self._strip(run), self._prediction(run)],
-            *self._circuit_panels(run),
-        ]
+        panels = [{"kind": "table", "html": str(replay_page.table(now))}, *self._usual_panels(run)]
         if len(turns := np.flatnonzero(truth["equity"].mask[0])):
             series = {
                 "truth": (truth["equity"].values[0, turns], theme.TRUTH),
@@ -95,10 +91,11 @@ class Hand(Tokens):
             self.settings["move"] = int(turns[-1]) + 1
 
     def _probe_controls(self) -> dict[str, Control]:
-        return {"layer": Control("probe's layer", 0, len(self._probe("equity")[0].weight) - 1)}
+        return {"layer": Control("probe's layer", 0, len(self._probe("equity").weight) - 1)}
 
     def _setup_code(self) -> list[str]:
-        return [f"{name}_probe = {self._probe(label)[1]}" for name, label in _LABELS.items()]
+        probes = {name: self._probe(label) for name, label in _LABELS.items()}
+        return [f"{name}_probe = {self._probe_code(probe)}" for name, probe in probes.items()]
 
     def _reading_code(self) -> list[str]:
         layer = self.settings["layer"]

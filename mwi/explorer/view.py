@@ -19,10 +19,11 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 Panel: TypeAlias = dict[str, Any]
-"""Its `kind` is one that `widget.js` draws: board, table, buttons, chart, and so on."""
+"""Its `kind` is a chart, or one that `html/live.html` draws: board, graph, text, and so on."""
 
-MODEL, PROBE, DIRECTION, GAMES, AGENT = (
-    f"explored_{name}" for name in ("model", "probe", "direction", "games", "agent")
+MODEL, PROBE, DIRECTION, GAMES, AGENT, CIRCUIT, WORLD = (
+    f"explored_{name}"
+    for name in ("model", "probe", "direction", "games", "agent", "circuit", "world")
 )
 """The copied code's variables, which leave the user's own `model`, `probe` and `games` alone."""
 
@@ -55,6 +56,8 @@ class Control(NamedTuple):
 class Edit(NamedTuple):
     block: AbstractContextManager[None]
     code: str
+    words: str
+    """Such as "a6.h0 scaled by 0"."""
 
 
 class View(ABC):
@@ -107,6 +110,15 @@ def text(words: str) -> Panel:
 def buttons(labels: Mapping[str, bool]) -> Panel:
     """Each with whether it can be pressed. A click comes back as this panel's, by its number."""
     return {"kind": "buttons", "labels": [*labels], "enabled": [*map(bool, labels.values())]}
+
+
+def tokens(name: str, title: str, names: Sequence[str], shade: ArrayLike, **look: Any) -> Panel:
+    """A row of tokens to click, of which the first `len(shade)` are shaded by that share."""
+    shares = rounded(shade)
+    tips = [f"{each}: {share:.1%}" for each, share in zip(names, shares, strict=False)]
+    shown = {"names": [*names], "shade": shares, "tips": [*tips, *names[len(tips) :]]}
+    look = {"now": None, "faded_from": len(names)} | look
+    return {"kind": "tokens", "name": name, "title": title, **shown, **look}
 
 
 def chart(

@@ -5,17 +5,18 @@ from __future__ import annotations
 import copy
 import json
 import os
+import secrets
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Self
 
 import anywidget
 import traitlets
-from jinja2 import Template
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs
+from mwi.explorer import drawing
 from mwi.explorer.agent import Episode
 from mwi.explorer.circuit import CircuitPanel
 from mwi.explorer.view import View
@@ -25,7 +26,6 @@ from mwi.hooks.circuits.circuit import Circuit
 from mwi.hooks.probes.probe import Probe
 from mwi.inputs import prompts
 from mwi.models.loading import load
-from mwi.studies.html import pages
 from mwi.viz import theme
 from mwi.worlds.base import TEST_SEED, Episodes, World
 
@@ -33,17 +33,16 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 _GAMES, _EPISODES, _STEPS = 20, 4, 500
-_STILL = Path(__file__).with_name("still.html").read_text(encoding="utf-8")
-_CSS = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
-_CSS += Path(pages.__file__).with_name("table.css").read_text(encoding="utf-8")
-_COLOURS = ("MODEL", "TRUTH", "WRONG", "EDIT", "BLACK", "WHITE", "INK", "BOARD", "GRID")
+_COLOURS = ("MODEL", "WRONG", "WHITE", "INK", "BOARD", "GRID")
+_ORDER = ["game", "tokens", "move", "variant", "label", "heads", "head_layer", "head", "node"]
+"""Settings that others depend on: a scale, say, is of the head that is then chosen."""
 
 
 class Explorer(anywidget.AnyWidget):
     """What `explore` returns. A notebook shows it as the last value of a cell."""
 
     _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
-    _css = _CSS
+    _css = Path(__file__).with_suffix(".css").read_text(encoding="utf-8") + drawing.TABLE_CSS
     _theme = traitlets.Dict(
         {
             "colours": {name.lower(): getattr(theme, name) for name in _COLOURS},
@@ -54,9 +53,9 @@ class Explorer(anywidget.AnyWidget):
     _scene = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, view: View, settings: dict[str, Any]) -> None:
-        self._view, self._serial = view, 0
-        scene = self._after(settings)
-        super().__init__(_scene=scene)
+        self._view, self._serial, self._still_id = view, 0, ""
+        self._change(settings)
+        super().__init__(_scene=self._dump())
         self.on_msg(self._receive)
 
     @property
@@ -70,7 +69,8 @@ class Explorer(anywidget.AnyWidget):
         Args:
             **settings: New values, such as `move=12`. If one is refused, all stay as they were.
         """
-        self._scene = self._after(settings)
+        self._change(settings)
+        self._show()
         return self
 
     def plot(self) -> Figure:
@@ -78,41 +78,49 @@ class Explorer(anywidget.AnyWidget):
         return self._view.plot()
 
     def __repr__(self) -> str:
-        return "<explorer: live in JupyterLab; .plot() is a still of it>"
+        return "<the explorer, which is live in JupyterLab once this cell is run>"
 
     def _ipython_display_(self) -> None:
         """A still goes first. JupyterLab shows it only where the live view is not there."""
         from IPython.display import display
 
-        still = Template(_STILL, autoescape=True).render(
-            panels=json.loads(self._scene)["panels"],
-            css=_CSS.replace(".mwi-explorer", ".mwi-still"),
-            colours=self._theme["colours"],
-        )
-        display({"text/html": still, "text/plain": "<a still of the explorer>"}, raw=True)
+        self._still_id = self._still_id or secrets.token_hex(8)
+        display(self._still(), raw=True, display_id=self._still_id)
         data, metadata = self._repr_mimebundle_()
         display(data, metadata=metadata, raw=True)
 
-    def _after(self, settings: dict[str, Any], click: tuple[str, int] | None = None) -> str:
+    def _change(self, settings: dict[str, Any], click: tuple[str, int] | None = None) -> None:
         view = copy.copy(self._view)
         view.settings = dict(view.settings)
-        order = ["game", "tokens", "move", "variant", "label", "node"]
-        for name in sorted(settings, key=lambda name: [*order, name].index(name)):
+        for name in sorted(settings, key=lambda name: [*_ORDER, name].index(name)):
             view.set(name, settings[name])
         if click:
             view.click(*click)
-        panels = view.panels()
-        self._view = view
-        return self._dump(panels, "")
+        self._panels, self._view = view.panels(), view
 
-    def _dump(self, panels: Any, error: str) -> str:
-        self._serial += 1
-        controls = [
+    def _show(self, code: str = "") -> None:
+        """The stills change too, so that the notebook is saved with the view that is on screen."""
+        self._scene = self._dump(code=code)
+        if self._still_id:
+            from IPython.display import update_display
+
+            update_display(self._still(), raw=True, display_id=self._still_id)
+
+    def _controls(self) -> list[dict[str, Any]]:
+        return [
             {"name": name, **control._asdict(), "value": self._view.settings[name]}
             for name, control in self._view.controls().items()
         ]
-        scene = {"serial": self._serial, "controls": controls, "panels": panels, "error": error}
-        return json.dumps({**scene, "code": self.code}, default=list, allow_nan=False)
+
+    def _still(self) -> dict[str, str]:
+        html = drawing.still(self._panels, self._controls())
+        return {"text/html": html, "text/plain": "<a still of the explorer>"}
+
+    def _dump(self, *, code: str = "", error: str = "") -> str:
+        self._serial += 1
+        scene = {"serial": self._serial, "controls": self._controls(), "panels": self._panels}
+        scene |= {"html": drawing.live(self._panels), "code": code, "error": error}
+        return json.dumps(scene, default=list, allow_nan=False)
 
     def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
         if message.get("wants") == "plotly":  # once a page, and so never into a saved notebook
@@ -121,10 +129,11 @@ class Explorer(anywidget.AnyWidget):
             self.send({"plotly": get_plotlyjs()})
             return
         try:
-            self._scene = self._after(message.get("set", {}), message.get("click"))
+            self._change(message.get("set", {}), message.get("click"))
+            self._show(self.code if message.get("wants") == "code" else "")
         except Exception as error:  # the page waits for an answer, and is where the user looks
             why = str(error) if isinstance(error, ValueError) else repr(error)
-            self._scene = self._dump(json.loads(self._scene)["panels"], why)
+            self._scene = self._dump(error=why)
 
 
 def explore(

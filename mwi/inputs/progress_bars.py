@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tqdm.auto import tqdm
+from mwi.viz.progress import Bar
 
 
-def progress(task: str, total: int, unit: str) -> tqdm:
-    return tqdm(total=total, desc=task, unit=unit, delay=2, mininterval=1, leave=False)
+def progress(task: str, total: int, unit: str) -> Bar:
+    return Bar(total=total, desc=task, unit=unit, delay=2, mininterval=1, leave=False)
 
 
 def row_batches(n_games: int, step: int, task: str) -> Iterator[slice]:

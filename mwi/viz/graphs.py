@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
+import textwrap
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -13,7 +15,8 @@ from jaxtyping import Float
 
 from mwi.viz import theme
 
-WIDTH, ROW = 760, 46
+WIDTH, ROW = 760, 38
+_HEADS_IN_A_ROW = 4  # so that their labels stay apart in a figure of 400 pixels
 INTO = {
     "q": ("into a query", theme.SERIES[1]),
     "k": ("into a key", theme.SERIES[3]),
@@ -47,6 +50,8 @@ def laid_out(table: pd.DataFrame) -> tuple[dict[str, tuple[float, float]], list[
             tip += f": {score:.3g}"
         if "pos" in row:
             tip += f", mostly at position {row['pos']}"
+        if "token" in row:
+            tip += f" ({row['token']})"
         width = np.nan_to_num(0.8 + 6 * abs(score) / largest, nan=1.5)
         lines.append(
             Line(
@@ -93,20 +98,14 @@ def circuit(table: pd.DataFrame, *, title: str) -> go.Figure:
         figure.add_annotation(x=x, y=y, text=theme.as_text(node), font_size=12, **box)
     hidden = {"visible": False, "fixedrange": True}
     figure.update_xaxes(range=[0, WIDTH], **hidden).update_yaxes(range=[height, 0], **hidden)
-    heading = {
-        "text": theme.as_text(title),
-        "font_size": 14,
-        "x": 0.01,
-        "y": 1,
-        "pad_t": 8,
-        "yanchor": "top",
-    }
-    size = {
-        "width": WIDTH,
-        "height": round(height) + 70,
-        "margin": {"l": 0, "r": 0, "t": 62, "b": 8},
-    }
-    return figure.update_layout(title=heading, legend_y=1, hovermode="closest", **size)
+    lines_of_title = textwrap.wrap(title, 64)
+    text = "<br>".join(map(theme.as_text, lines_of_title))
+    heading = {"text": text, "font_size": 14, "x": 0.01, "y": 1, "pad_t": 18, "yanchor": "top"}
+    top = 16 + 18 * len(lines_of_title)
+    # It has no width of its own, and takes the page's.
+    size = {"height": round(height) + top + 60, "margin": {"l": 0, "r": 0, "t": top, "b": 8}}
+    key = {"y": 0, "yanchor": "top"}
+    return figure.update_layout(title=heading, legend=key, hovermode="closest", **size)
 
 
 def _bend(writer: str, reader: str, start: np.ndarray, end: np.ndarray) -> np.ndarray:
@@ -127,8 +126,13 @@ def _places(nodes: set[str]) -> dict[str, tuple[float, float]]:
         )
         rows[depth].append(node)
     places = {}
-    for index, depth in enumerate(sorted(rows, reverse=True)):
-        y, row = ROW * (index + 0.5), rows[depth]
+    wrapped = [
+        part.tolist()
+        for _, row in sorted(rows.items(), reverse=True)
+        for part in np.array_split(row, math.ceil(len(row) / _HEADS_IN_A_ROW))
+    ]
+    for index, row in enumerate(wrapped):
+        y = ROW * (index + 0.5)
         for place, node in enumerate(row):
             # Rows of heads are set off from each other, so that edges seldom pass behind a node.
             share = (place + 0.3 + 0.2 * (index % 3)) / len(row)

@@ -18,6 +18,11 @@ LAYOUT: dict[str, Any] = {
 }
 
 
+def faded(colour: str, depth: float) -> str:
+    """`colour` at a `depth` of 1, and white at 0."""
+    return "#" + bytes(round(255 - depth * (255 - x)) for x in bytes.fromhex(colour[1:])).hex()
+
+
 def as_text(name: Any) -> Any:
     """plotly reads tags in a label, and a notebook reads TeX between dollars."""
     if not isinstance(name, str):

@@ -1,4 +1,9 @@
+import copy
 import json
+import re
+import sys
+from urllib.parse import unquote
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -14,13 +19,21 @@ from tests.families import exported
 
 
 def shown(explorer):
+    """Each time, the still is drawn too, and each of its pictures must be well formed."""
     scene = json.loads(explorer._scene)
+    for picture in re.findall(r'svg\+xml,([^"]*)"', explorer._still()["text/html"]):
+        ElementTree.fromstring(unquote(picture))
     return {panel.get("name", panel.get("title")): panel for panel in scene["panels"]} | scene
 
 
 def click(explorer, panel, index):
     explorer._receive(explorer, {"click": [panel, int(index)]}, [])
     return shown(explorer)
+
+
+def press(explorer, label):
+    (buttons,) = (panel for panel in shown(explorer)["panels"] if panel["kind"] == "buttons")
+    return click(explorer, "buttons", buttons["labels"].index(label))
 
 
 def executed(code, **names):
@@ -129,7 +142,7 @@ def test_a_hand_shows_true_and_decoded_beliefs():
     np.testing.assert_allclose(equity["data"][1]["y"], names["equity"][[7, 13]], atol=1e-4)
     np.testing.assert_allclose(belief["data"][2]["y"], names["belief"][-1], atol=1e-4)
     assert shown(again)["panels"] == shown(explorer)["panels"]
-    assert len(explorer.plot().data) == 7
+    assert len(explorer.plot().data) == 8
 
 
 def test_an_agents_view_knocks_out_as_the_hook_does():
@@ -159,6 +172,8 @@ def test_any_hooked_model_gets_the_view_of_tokens():
         ({"layer": 8}, "layer is 8; use a whole number from 0 to 7"),
         ({"move": 1.5}, "whole number"),
         ({"head": 9}, "head is 9"),
+        ({"heads": {"a1.h9": {"scale": 0}}}, "head is 9"),
+        ({"heads": {"m1": {"scale": 0}}}, "not a head's name"),
         ({"steer": 1}, "unknown setting 'steer'"),
         ({"edits": {"z9": "mine"}}, "unknown feature 'z9'"),
         ({"edits": {"c3": "empty"}}, "never saw c3 empty"),
@@ -193,20 +208,103 @@ def test_an_edge_is_switched_off_and_a_node_looked_at(mixed):
     circuit = mwi.circuit(mixed, ["m7->logits", "m5->a6.h5<v>"])
     explorer = mwi.explore(mixed, clean, circuit=circuit, corrupt=corrupt, game=1)
     before = shown(explorer)["predicted"]["probs"]
-    after = click(explorer, "edges", 0)["predicted"]["probs"]
+    after = click(explorer, "circuit edges", 0)["predicted"]["probs"]
     with mwi.ablate_edges(mixed, ["m7->logits"], corrupt[1]):
         wanted = mixed(clean[1].tensor())[0, -1].softmax(-1).detach()
     np.testing.assert_allclose(after, wanted[1:], atol=1e-4)
     assert after != before
-    nodes = [node["name"] for node in shown(explorer)["2 of the circuit's 2 edges"]["nodes"]]
-    assert "layer 6, head 5" in click(explorer, "nodes", nodes.index("a6.h5"))["attention"]["title"]
-    raised = click(explorer, "nodes", nodes.index("m7"))["written"]["shade"]
-    shares = [mwi.decompose(mixed, clean[1], token=t).by_game[0, -2] for t in range(1, 38, 6)]
-    assert np.argmax(raised[::6]) == np.argmax(shares)
-    names, again = executed(explorer.code, circuit=circuit)
+    nodes = [node["name"] for node in shown(explorer)["circuit"]["nodes"]]
+    looked = click(explorer, "circuit nodes", nodes.index("a6.h5"))
+    assert "layer 6, head 5" in looked["attention"]["title"]
+    assert looked["predicted"]["before"] == before
+    moved = np.argmax(abs(np.subtract(after, before)))
+    assert (
+        f"{clean.world.squares[moved]} {before[moved]:.1%} → {after[moved]:.1%}" in looked["html"]
+    )
+    scene = click(explorer, "circuit nodes", nodes.index("m7"))
+    names, again = executed(explorer.code)
     np.testing.assert_allclose(names["probs"].detach(), wanted, atol=1e-5)
-    assert shown(again)["predicted"]["probs"] == after
-    assert click(explorer, "edges", 0)["predicted"]["probs"] == before
+    assert shown(again)["panels"] == scene["panels"]
+    assert click(explorer, "circuit edges", 0)["predicted"]["probs"] == before
+    explorer.set(off=circuit.edges)
+    assert press(explorer, "Switch all edges on")["predicted"]["probs"] == before
+
+
+def test_what_an_mlp_raises_is_measured_from_the_squares_that_can_be_played(mixed):
+    game = mwi.world("classic+nomidflip-6x6").sample(1, seed=3)
+    explorer = mwi.explore(mixed, game, circuit=mwi.circuit(mixed, ["m5->logits"]), move=14)
+    shade = np.array(shown(explorer.set(node="m5"))["written"]["shade"])
+    written = mixed.run_with_cache(game.tensor()[:, :14])[1]["mlp_out", 5][0, -1]
+    added = (written @ mixed.W_U).detach().numpy()[1:37]  # its last norm only scales
+    playable = ~np.isin(game.world.squares, ["c3", "c4", "d3", "d4"])
+    added = (added - added[playable].mean()) * playable
+    np.testing.assert_allclose(shade[:36], added.clip(0) / abs(added).max(), atol=1e-3)
+    assert 8 < (shade > 0).sum() < 24
+
+
+def test_a_move_of_either_possible_variant_counts_as_legal(mixed):
+    world = mwi.world("classic+nomidflip-6x6")
+    games = world.from_tokens(world.pairs(6, length=16, settling=True)[0].tokens[:, :13])
+    possible = world.next_token_probs(games)[:, -1] > 0
+    on_them = (mixed(games.tensor())[:, -1].softmax(-1).detach().numpy() * possible).sum(1)
+    explorer = mwi.explore(mixed, games)
+    pages = [shown(explorer.set(game=game))["html"] for game in range(6)]
+    assert all(f"<p>{x:.1%} of the" in page for x, page in zip(on_them, pages, strict=True))
+    assert any("in a variant that is still possible" in page for page in pages)
+
+
+def test_a_change_stays_with_its_head(model, games):
+    explorer = mwi.explore(model, games, move=9, head_layer=1, head=2, scale=0)
+    ablated = shown(explorer)["predicted"]
+    scene = shown(explorer.set(head_layer=3, head=0))
+    assert scene["predicted"] == ablated
+    assert scene["controls"][-1]["value"] == 1
+    scene = shown(explorer.set(scale=2))
+    with (
+        mwi.steer(model, layer=1, head=2, mode="scale", strength=0),
+        mwi.steer(model, layer=3, head=0, mode="scale", strength=2),
+    ):
+        wanted = model(games.tensor()[:1, :9])[0, -1].softmax(-1).detach()
+    np.testing.assert_allclose(scene["predicted"]["probs"], wanted[1:], atol=2e-5)
+    assert "a1.h2 scaled by 0, a3.h0 scaled by 2" in scene["html"]
+    assert shown(executed(explorer.code)[1])["panels"] == scene["panels"]
+
+
+@pytest.mark.parametrize("in_a_variable", [False, True])
+def test_the_code_refers_to_the_very_objects(in_a_variable, model, probe, games, monkeypatch):
+    lesioned, c = copy.deepcopy(model), mwi.circuit(model, ["m7->logits"])
+    lesioned.blocks[5].mlp.W_out.data.zero_()
+    theirs = {"lesioned": lesioned, "c": c} if in_a_variable else {}
+    for name, value in theirs.items():
+        monkeypatch.setattr(sys.modules["__main__"], name, value, raising=False)
+    explorer = mwi.explore(lesioned, games, probe=probe.crossed(), circuit=c, edits={"b2": "mine"})
+    code = explorer.code
+    names, again = executed(code, model=model, probe=probe, circuit=None, **theirs)
+    assert (names["explored_model"], names["explored_circuit"]) == (lesioned, c)
+    assert ("explored_model = lesioned" in code) == in_a_variable
+    assert shown(again)["panels"] == shown(explorer)["panels"]
+    monkeypatch.setattr("mwi.explorer.objects._held", {})  # as after a restart
+    with pytest.raises(LookupError, match="no longer running"):
+        executed(code, **theirs)
+
+
+def test_a_language_models_tokens_can_all_be_seen_and_its_heads_looked_at():
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    (bytewise := ByteLevelBPETokenizer()).train_from_iterator([], show_progress=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bytewise._tokenizer)
+    torch.manual_seed(0)
+    sizes = {"n_layer": 2, "n_head": 2, "n_embd": 8, "vocab_size": 256, "initializer_range": 1.0}
+    net = GPT2LMHeadModel(GPT2Config(**sizes, attn_implementation="eager"))
+    model = mwi.wrap(net, tokenizer=tokenizer)
+    explorer = mwi.explore(model, ["a \né"], circuit=mwi.circuit(model, ["a1.h1->logits"]))
+    strip = shown(explorer.set(node="a1.h1"))["tokens"]
+    assert strip["names"] == ["a", "␣", "↵", "<0xC3>", "<0xA9>"]
+    top = executed(explorer.code)[0]["probs"].max().item()
+    assert shown(explorer)["the next token"]["data"][0]["y"][0] == pytest.approx(top, abs=1e-4)
+    output = net.eval()(torch.tensor([tokenizer.encode("a \né")]), output_attentions=True)
+    np.testing.assert_allclose(strip["shade"], output.attentions[1][0, 1, -1].detach(), atol=1e-4)
 
 
 def test_the_code_keeps_the_rules_and_the_users_own_variables():
@@ -222,8 +320,13 @@ def test_the_code_does_not_load_a_model_that_has_since_been_changed(games):
     model = mwi.load("classic-6x6")
     explorer = mwi.explore(model, games)
     assert "mwi.load(" in explorer.code
-    model.blocks[3].attn.W_V.data.zero_()
-    assert "mwi.load(" not in explorer.code
+    model.blocks[3].attn.attn_scale *= 4  # no weight shows this
+    assert executed(explorer.code)[0]["explored_model"] is model
+    model.blocks[3].attn.W_V.data.neg_()
+    scene = shown(explorer.set(edits={"b2": "mine"}))
+    assert "probes were not fitted again" in scene["html"]
+    probs = executed(explorer.code)[0]["probs"].detach()
+    np.testing.assert_allclose(scene["predicted"]["probs"], probs[1:], atol=2e-5)
 
 
 def test_edits_are_undone_and_cleared_and_a_head_is_reset(model):
@@ -231,10 +334,10 @@ def test_edits_are_undone_and_cleared_and_a_head_is_reset(model):
     plain = shown(mwi.explore(model, "c2 b2 b3"))["predicted"]
     one = click(explorer, "probed", 0)["predicted"]
     click(explorer, "probed", 1)
-    assert click(explorer, "buttons", 0)["predicted"] == one
-    assert click(explorer, "buttons", 1)["probed"]["edited"] == []
-    assert click(explorer, "buttons", 2)["predicted"] == plain
-    assert click(explorer, "buttons", 0)["probed"]["edited"] == [0]
+    assert press(explorer, "Undo edit")["predicted"] == one
+    assert not any(press(explorer, "Clear edits")["probed"]["edited"])
+    assert press(explorer, "Reset the heads")["predicted"] == plain
+    assert np.flatnonzero(press(explorer, "Undo edit")["probed"]["edited"]).tolist() == [0]
 
 
 def test_the_disputed_share_needs_a_move_of_each_and_the_belief_keeps_its_subject(mixed):
