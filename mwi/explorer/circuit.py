@@ -90,7 +90,7 @@ class CircuitPanel:
             "kind": "graph",
             "name": "circuit",
             "title": f"{len(self.edges)} of the circuit's {len(self.circuit.edges):,} edges",
-            "hint": f"Click a head or an MLP to see it, or an edge to switch it. {about}",
+            "hint": "Click a head or an MLP to see it, or an edge to switch it off or on.",
             "about": about,
             "size": [graphs.WIDTH, self._height],
             "key": [

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 _DIRECTION_GAMES, _LAYER_GAMES = 100, 60
+_FIGURE_WIDTH = 480  # what a notebook has left in a window of 640 pixels
 _NO_EDITS: dict[str, Any] = {"edits": {}, "earlier": []}
 
 
@@ -110,7 +111,7 @@ class Boards(Tokens):
             )
             for board in self._boards()[0]
         ]
-        return boards.still(drawn, columns=4, marked="edited")
+        return boards.still(drawn, columns=2, marked="edited", width=_FIGURE_WIDTH)
 
     @cached_property
     def _variants(self) -> list[Variant]:

@@ -401,11 +401,12 @@ class Tokens(View):
         return "attention of layer {head_layer}, head {head}".format_map(self.settings)
 
     def _strip(self, run: Run) -> Panel:
-        title, now = "Click a token to go there", len(self.prefix)
-        if self._patterns:
-            title += f"; shaded by the {self._attention_title()}"
+        now = len(self.prefix)
+        look: dict[str, Any] = {"now": now - 1, "faded_from": now}
+        if run.attention is not None:
+            look["about"] = f"The tokens are shaded by the {self._attention_title()}."
         shade = np.empty(0) if run.attention is None else run.attention
-        return tokens("tokens", title, self._line_names(), shade, now=now - 1, faded_from=now)
+        return tokens("tokens", "Click a token to go there.", self._line_names(), shade, **look)
 
     def _prediction(self, run: Run) -> Panel:
         series = {"model": (run.probs, theme.MODEL)}

@@ -112,13 +112,13 @@ def buttons(labels: Mapping[str, bool]) -> Panel:
     return {"kind": "buttons", "labels": [*labels], "enabled": [*map(bool, labels.values())]}
 
 
-def tokens(name: str, title: str, names: Sequence[str], shade: ArrayLike, **look: Any) -> Panel:
+def tokens(name: str, hint: str, names: Sequence[str], shade: ArrayLike, **look: Any) -> Panel:
     """A row of tokens to click, of which the first `len(shade)` are shaded by that share."""
     shares = rounded(shade)
     tips = [f"{each}: {share:.1%}" for each, share in zip(names, shares, strict=False)]
     shown = {"names": [*names], "shade": shares, "tips": [*tips, *names[len(tips) :]]}
-    look = {"now": None, "faded_from": len(names)} | look
-    return {"kind": "tokens", "name": name, "title": title, **shown, **look}
+    look = {"about": "", "now": None, "faded_from": len(names)} | look
+    return {"kind": "tokens", "name": name, "hint": hint, **shown, **look}
 
 
 def chart(

@@ -42,6 +42,7 @@ class _Grid:
     size: int
     n_boards: int
     columns: int
+    width: int = _WIDTH
 
     @property
     def extent(self) -> tuple[float, float]:
@@ -51,7 +52,7 @@ class _Grid:
     @property
     def pixels(self) -> float:
         """The side of a square."""
-        return _WIDTH / self.extent[0]
+        return self.width / self.extent[0]
 
     def corner(self, board: int) -> tuple[float, float]:
         row, column = divmod(board, self.columns)
@@ -70,9 +71,9 @@ class _Grid:
         return {"x": x or [None], "y": y or [None], "text": names}
 
 
-def still(boards: Sequence[Board], *, columns: int, marked: str) -> go.Figure:
+def still(boards: Sequence[Board], *, columns: int, marked: str, width: int = _WIDTH) -> go.Figure:
     """`marked` is the legend's name for the square that each board singles out."""
-    grid = _Grid(math.isqrt(len(boards[0].discs)), len(boards), columns)
+    grid = _Grid(math.isqrt(len(boards[0].discs)), len(boards), columns, width)
     traces = _shading(grid, boards) + _traces(grid, boards, marked)
     ring = {
         "symbol": "diamond-open",
@@ -186,12 +187,13 @@ def _layout(grid: _Grid, *, bottom: int) -> dict[str, Any]:
         look = {"layer": "below", "line": {"color": theme.GRID, "width": 1}}
         shapes += [{"type": "rect", **face, **look}, {"type": "path", "path": lines, **look}]
     width, height = grid.extent
+    above = 40 if grid.width == _WIDTH else 70  # a narrow figure's legend has up to three rows
     axis = {"visible": False, "fixedrange": True}
     return {
         **theme.LAYOUT,
-        "width": _WIDTH,
-        "height": round(height * grid.pixels) + 40 + bottom,
-        "margin": {"l": 0, "r": 0, "t": 40, "b": bottom, "autoexpand": False},
+        "width": grid.width,
+        "height": round(height * grid.pixels) + above + bottom,
+        "margin": {"l": 0, "r": 0, "t": above, "b": bottom, "autoexpand": False},
         "legend": {**theme.LAYOUT["legend"], "y": 1, "itemsizing": "constant"},
         "xaxis": {**axis, "range": [0, width]},
         "yaxis": {**axis, "range": [height, 0]},

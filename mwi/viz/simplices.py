@@ -66,6 +66,4 @@ def simplex(table: pd.DataFrame, *, by: str = "arm") -> go.Figure:
     figure.update_yaxes(visible=False, range=[polygon[:, 1].min() - 0.25, 1.25])
     margin = {"l": 0, "r": 0, "t": 30, "b": 0}
     figure.update_layout(theme.LAYOUT, showlegend=False, margin=margin)
-    return figure.update_layout(width=_SIDE * len(arms), height=_SIDE).update_annotations(
-        font_size=13
-    )
+    return figure.update_layout(height=_SIDE).update_annotations(font_size=13)

@@ -40,6 +40,7 @@ def boards(table: pd.DataFrame, *, by: str, title: str) -> go.Figure:
         }
         place = {"row": index // n_columns + 1, "col": index % n_columns + 1}
         figure.add_heatmap(x=letters, y=[*range(1, size + 1)], z=cells, **look, **place)
+        figure.update_yaxes(scaleanchor=f"x{index + 1 if index else ''}", **place)
     top = table["value"].abs().max() or 1
     colours = (
         [theme.WRONG, theme.WHITE, theme.MODEL]
@@ -60,10 +61,18 @@ def boards(table: pd.DataFrame, *, by: str, title: str) -> go.Figure:
         theme.LAYOUT, coloraxis={**scale, "colorbar": bar}, plot_bgcolor=theme.GRID
     )
     figure.update_layout(
-        width=n_columns * side + 100,
         height=n_rows * (side + 30) + 25,
         margin={"l": 28, "r": 90, "t": 30, "b": 28},
     )
-    axis = {"showgrid": False, "zeroline": False, "fixedrange": True, "tickfont_size": 11}
-    figure.update_xaxes(**axis).update_yaxes(autorange="reversed", dtick=1, **axis)
+    axis: dict[str, object] = {
+        "showgrid": False,
+        "zeroline": False,
+        "fixedrange": True,
+        "tickfont_size": 11,
+    }
+    # The figure takes the page's width, and a board stays square within its share of that.
+    axis |= {"constrain": "domain", "type": "category", "tickangle": 0}
+    figure.update_xaxes(**axis).update_yaxes(
+        autorange="reversed", dtick=1, constraintoward="top", **axis
+    )
     return figure.update_annotations(font_size=13)

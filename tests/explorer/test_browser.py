@@ -1,7 +1,11 @@
 """Screenshots are left in the test's temporary folder."""
 
+import json
+import re
 import shutil
+from urllib.parse import unquote
 
+import nbformat
 import numpy as np
 import pytest
 
@@ -21,10 +25,14 @@ CELLS = [
     "net = torch.nn.Sequential(torch.nn.Embedding(2, 4), torch.nn.Linear(4, 2))\n"
     "mwi.explore(mwi.wrap(net, ['0']), Markup().from_tokens([0, 1]))",
     "model, world = mwi.load('classic+nomidflip-6x6'), mwi.world('classic+nomidflip-6x6')\n"
+    "lesioned, probe = mwi.load(world.name), mwi.load_probe(world.name, 'board').crossed()\n"
+    "c = mwi.circuit(model, [(layer, 0) for layer in range(8)])\n"
+    "c = mwi.circuit(model, ['m6->m7', *c.edges[::14]])\n"
     "pairs = world.pairs(8, settling=True)\n"
-    "own = (world.only_in(name, *pairs) for name in ('nomidflip', 'classic'))\n"
-    "edges = mwi.patch_edges(model, *pairs, mwi.logit_difference(model, *own))\n"
-    "mwi.explore(model, pairs[0], circuit=edges.top(25), corrupt=pairs[1])",
+    "explorer = mwi.explore(lesioned, pairs[0], probe=probe, circuit=c, corrupt=pairs[1])\n"
+    "lesioned.blocks[5].mlp.W_out.data.zero_()\n"
+    "explorer.set()",
+    "import time\nfor _ in mwi.inputs.row_batches(2, 1, 'waiting'): time.sleep(1.2)",
 ]
 
 
@@ -56,6 +64,27 @@ def predicted(explorer):
     return np.array([float(tip.split()[1].rstrip("%")) / 100 for tip in tips])
 
 
+def run(page, code):
+    """What `code` prints in the notebook's kernel."""
+    return page.evaluate(
+        """async (code) => {
+            const {kernel} = jupyterapp.shell.currentWidget.sessionContext.session;
+            const future = kernel.requestExecute({code});
+            let text = "";
+            future.onIOPub = ({content}) => { text += content.text ?? content.evalue ?? ""; };
+            await future.done;
+            return text;
+        }""",
+        code,
+    )
+
+
+def copied(explorer):
+    explorer.locator(".copy").click()
+    explorer.get_by_text("Copied.").wait_for()
+    return explorer.page.evaluate("navigator.clipboard.readText()")
+
+
 def test_play_edit_steer_and_copy(page, folder):
     explorer, model = widget(page, 0), mwi.load("classic+nomidflip-6x6")
     world = mwi.world("classic+nomidflip-6x6")
@@ -81,9 +110,7 @@ def test_play_edit_steer_and_copy(page, folder):
         page.mouse.move(box["x"] + 0.7 * box["width"], box["y"] + box["height"] / 2, steps=8)
         page.mouse.up()
 
-    explorer.locator(".copy").click()
-    explorer.get_by_text("Copied.").wait_for()
-    code, names = page.evaluate("navigator.clipboard.readText()"), {}
+    code, names = copied(explorer), {}
     assert f"strength={float(explorer.locator('[name=steer]').input_value())}" in code
     exec(code.rpartition("\n")[0], names)
     np.testing.assert_allclose(predicted(explorer), names["probs"][1:-1].detach(), atol=1e-3)
@@ -133,7 +160,30 @@ def test_the_prediction_follows_an_edge_that_is_switched_off(page, folder):
     with lab.answered(explorer):
         explorer.locator("[data-node=m6]").click()
     assert "m6" in explorer.locator("[data-panel=written] figcaption").text_content()
+    assert explorer.locator("[data-panel=predicted] .before").count() > 0
     explorer.screenshot(path=folder / "circuit.png")
+
+    code = copied(explorer).rpartition("\n")[0]
+    assert "explored_model = lesioned" in code
+    probs = json.loads(run(page, f"{code}\nprint(probs.tolist())"))
+    np.testing.assert_allclose(predicted(explorer), probs[1:-1], atol=1e-3)
+    with lab.answered(explorer):
+        explorer.get_by_text("Switch all edges on").click()
+    np.testing.assert_array_equal(predicted(explorer), before)
+
+
+@pytest.mark.parametrize("width", [1400, 640])
+def test_a_graph_is_legible_and_on_one_screen_with_the_prediction(page, width):
+    explorer = widget(page, 4)
+    page.set_viewport_size({"width": width, "height": 900})
+    explorer.scroll_into_view_if_needed()
+    parts = "[data-panel=predicted]", ".scrolls", "[data-node=m7] text"
+    board, graph, label = (explorer.locator(part).bounding_box() for part in parts)
+    page.set_viewport_size({"width": 1400, "height": 5000})
+    bottom = max(box["y"] + box["height"] for box in (board, graph))
+    assert bottom - min(board["y"], graph["y"]) < 800
+    assert label["height"] >= 12
+    assert label["x"] + label["width"] < graph["x"] + graph["width"] <= width
 
 
 def test_in_a_narrow_window_the_charts_fit_and_stand_near_their_sliders(page, folder):
@@ -155,14 +205,49 @@ def test_in_a_narrow_window_the_charts_fit_and_stand_near_their_sliders(page, fo
     assert page.locator(".mwi-still:visible").count() == 0
 
 
-def test_a_restart_is_shown_and_a_reopened_notebook_has_stills(page, folder):
+def check_the_still(page, marks):
+    """That of the circuit's view, as the test below leaves it."""
+    still = page.locator(".mwi-still:visible").nth(4)
+    still.wait_for()
+    words = " ".join(still.inner_text().split())
+    assert all(x in words for x in ("game 3", "a6.h0 scaled by 0, a1 set to", "into a value"))
+    pictures = still.locator("img").all()
+    page.wait_for_function("[...document.images].every((image) => image.naturalWidth)")
+    drawn = {x.get_attribute("alt"): unquote(x.get_attribute("src")) for x in pictures}
+    assert re.findall(r'"probs" r="(.*?)"', drawn["predicted and legal moves"]) == marks
+    assert any(">m7</text>" in picture for picture in drawn.values())
+    assert page.locator(":text('Error displaying widget'):visible").count() == 0
+
+
+def test_a_reopened_notebook_shows_the_view_that_was_saved_whether_or_not_it_is_trusted(
+    page, folder
+):
+    explorer = widget(page, 4)
+    with lab.answered(explorer):
+        explorer.locator("[name=game]").fill("3")
+        explorer.locator("[name=head_layer]").select_option("6")
+        explorer.locator("[name=scale]").fill("0")
+    with lab.answered(explorer):
+        explorer.locator("[data-panel=probed] [data-square=a1]").click()
+    marks = [x.get_attribute("r") for x in explorer.locator("[data-panel=predicted] .probs").all()]
+    run(page, "")  # the still follows the live view
     page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+    saved = nbformat.read(folder / "test.ipynb", 4)
+    assert [output.data for output in saved.cells[-1].outputs] == [{"text/plain": ""}]  # a bar
     page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     widget(page, 0).get_by_text("has stopped").wait_for()
-    page.reload()
-    page.locator(".mwi-still:visible >> nth=2").wait_for()
+
+    saved.cells[0].source += "  # which a colleague's Jupyter has not signed"
+    nbformat.write(saved, folder / "shared.ipynb")
+    own = page.url
+    page.goto(own.replace("test.ipynb", "shared.ipynb"))
+    check_the_still(page, marks)
+    assert page.locator(".jp-OutputArea style").count() == 0  # so it was not trusted
+    page.screenshot(path=folder / "untrusted.png")
+
+    page.goto(own)
     page.get_by_text("Error displaying widget").first.wait_for(state="attached")
-    assert page.locator(":text('Error displaying widget'):visible").count() == 0
+    check_the_still(page, marks)
     page.screenshot(path=folder / "reopened.png")
 
     page.evaluate("""() => {

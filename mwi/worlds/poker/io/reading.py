@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Int, Shaped
-from tqdm.auto import tqdm
 
 from mwi import reading
+from mwi.viz.progress import Bar
 from mwi.worlds.base import padded
 from mwi.worlds.poker.io import history, viewing
 from mwi.worlds.poker.vocab import MAX_SEATS
@@ -35,7 +35,7 @@ def read(
         raise ValueError(f"seat is {seat!r}; use 1 to {MAX_SEATS}, as in p1, or 'all'")
     views, origins, sources, skipped = [], [], [], []
     root = path if path.is_dir() else path.parent
-    for file, place, fields in tqdm(_hands(path), "reading", unit="hand", delay=2, leave=False):
+    for file, place, fields in Bar(_hands(path), "reading", unit="hand", delay=2, leave=False):
         try:
             if isinstance(fields, ValueError):
                 raise fields
