@@ -16,7 +16,7 @@ validation:
   anchors: warn
 hooks: [scripts/site_hooks.py]
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: { pygments_lang_class: true }
   - pymdownx.superfences
   - toc: { permalink: true }
 plugins:
@@ -33,6 +33,8 @@ plugins:
             show_if_no_docstring: true
             separate_signature: true
             filters: ["!^_"]
+            # What is returned is told in sentences, and not as an item for each line.
+            docstring_options: { returns_multiple_items: false, returns_named_value: false }
 
 nav:
   - Start here: index.md
