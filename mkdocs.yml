@@ -1,20 +1,14 @@
+# Zensical's settings. scripts/build_site.py adds some pages before it runs Zensical.
 site_name: mwi
 site_description: Interpretability on worlds whose hidden state is known exactly
-strict: true
 use_directory_urls: false # so that the site opens from a folder, with no server
 theme:
-  name: material
   font: false
   features: [navigation.sections, toc.integrate, content.code.copy]
 extra_css: [site.css]
 extra:
-  # Written by the hooks. With this in its name, the offline plugin loads no shim from the network.
+  # Written by the script. With this in its name, the offline plugin loads no shim from the network.
   polyfills: [assets/no-iframe-worker.js]
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
-hooks: [scripts/site_hooks.py]
 markdown_extensions:
   - pymdownx.highlight: { pygments_lang_class: true }
   - pymdownx.superfences

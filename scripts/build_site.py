@@ -1,16 +1,21 @@
-"""Hooks that complete the site: the tutorials' pages, the API's entries, and the links to both."""
+"""Build the manual as a site: python -m scripts.build_site [FOLDER]
+
+Zensical is given a copy of docs/, completed by the tutorials, the API's entries and links to both.
+"""
 
 import json
 import re
+import shutil
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
-from typing import Any
 
 import nbformat
-from mkdocs.structure.files import File, Files
 
 import mwi
 
-TUTORIALS = sorted((Path(__file__).parents[1] / "tutorials").glob("*.ipynb"))
+ROOT = Path(__file__).parents[1]
 RESULTS = {
     "models.agent.Agent": "play act value",
     "explorer.widget.Explorer": "code set plot",
@@ -21,28 +26,35 @@ RESULTS = {
 _CODE = re.compile(r"(?ms)^```.*?^```|^#[^\n]*|\[[^\]\n]*\]\(|`(mwi\.)?(\w*)([^`\n]*)`")
 
 
-def on_files(files: Files, config: Any) -> Files:
-    for path in TUTORIALS:
-        files.append(File.generated(config, f"tutorials/{path.name}", abs_src_path=str(path)))
-        files.append(File.generated(config, f"tutorials/{path.stem}.md", content=_tutorial(path)))
-    return files
-
-
-def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
-    if (name := page.file.src_uri) == "api.md":
-        return markdown + _entries()
-    # In the repository, links go to the notebooks.
-    markdown = re.sub(r"\]\(\.\./(tutorials/[^)]+)\.ipynb\)", r"](\1.md)", markdown)
-    return _linked(markdown, name)
-
-
-def on_post_build(config: Any) -> None:
-    """A page opened from a folder may not start a worker from a file, but may from a blob."""
-    site = Path(config.site_dir)
-    (worker,) = site.glob("assets/javascripts/workers/search.*.js")
-    blob = f"URL.createObjectURL(new Blob([{json.dumps(worker.read_text('utf-8'))}]))"
+def build(site: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        _write_pages(Path(scratch, "docs"))
+        shutil.copy(ROOT / "mkdocs.yml", scratch)
+        command = [sys.executable, "-m", "zensical", "build", "--strict"]
+        subprocess.run(command, cwd=scratch, check=True)
+        shutil.copytree(Path(scratch, "site"), site, dirs_exist_ok=True)
+        (worker,) = Path(scratch).glob("site/assets/javascripts/workers/search.*.js")
+        # A page opened from a folder may not start a worker from a file, but may from a blob.
+        blob = f"URL.createObjectURL(new Blob([{json.dumps(worker.read_text('utf-8'))}]))"
     shim = f"window.Worker = class extends Worker {{ constructor() {{ super({blob}); }} }};"
-    (site / config.extra["polyfills"][0]).write_text(shim, "utf-8")
+    (site / "assets/no-iframe-worker.js").write_text(shim, "utf-8")
+
+
+def _write_pages(docs: Path) -> None:
+    shutil.copytree(ROOT / "docs", docs)
+    (docs / "tutorials").mkdir()
+    pages = {path.name: path.read_text("utf-8") for path in docs.glob("*.md")}
+    for path in ROOT.glob("tutorials/*.ipynb"):
+        shutil.copy(path, docs / "tutorials")
+        pages[f"tutorials/{path.stem}.md"] = _tutorial(path)
+    nav = re.findall(r"\S+\.md$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.MULTILINE)
+    if unmatched := {*nav} ^ {*pages}:
+        sys.exit(f"the pages and the nav of mkdocs.yml differ in {', '.join(sorted(unmatched))}")
+    for name, text in pages.items():
+        # In the repository, links go to the notebooks.
+        text = re.sub(r"\]\(\.\./(tutorials/[^)]+)\.ipynb\)", r"](\1.md)", text)
+        text = text + _entries() if name == "api.md" else _linked(text, name)
+        (docs / name).write_text(text, "utf-8")
 
 
 def _path_of(name: str) -> str:
@@ -88,3 +100,7 @@ def _tutorial(path: Path) -> str:
                 parts.append(f"```text\n{data['text/plain'].rstrip()}\n```")
     title, _, rest = "\n\n".join(parts).partition("\n")
     return f"{title}\n\nTo run this page, open [its notebook]({path.name}) in JupyterLab.\n{rest}"
+
+
+if __name__ == "__main__":
+    build(Path(sys.argv[1]) if sys.argv[1:] else ROOT / "site")
