@@ -4,6 +4,8 @@ from .evaluation import Evaluation as Evaluation
 from .evaluation import evaluate as evaluate
 from .explorer.widget import explore as explore
 from .hooks.access.wrapping import wrap as wrap
+from .hooks.circuits.checking import CircuitCheck as CircuitCheck
+from .hooks.circuits.checking import check_circuit as check_circuit
 from .hooks.circuits.circuit import Circuit as Circuit
 from .hooks.circuits.circuit import circuit as circuit
 from .hooks.circuits.circuit import load_circuit as load_circuit
@@ -30,6 +32,12 @@ from .hooks.core.edits import edit as edit
 from .hooks.core.usual_metrics import activation_metric as activation_metric
 from .hooks.core.usual_metrics import kl_divergence as kl_divergence
 from .hooks.core.usual_metrics import logit_difference as logit_difference
+from .hooks.explanations.heads import HeadExplanation as HeadExplanation
+from .hooks.explanations.heads import explain_head as explain_head
+from .hooks.explanations.rules import Rules as Rules
+from .hooks.explanations.rules import explain_neurons as explain_neurons
+from .hooks.explanations.tracing import Trace as Trace
+from .hooks.explanations.tracing import trace as trace
 from .hooks.features.autoencoders import load_sae as load_sae
 from .hooks.features.autoencoders import train_sae as train_sae
 from .hooks.features.dictionary_score import DictionaryScore as DictionaryScore

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -112,6 +113,16 @@ def alpha_and_kl(
     kl = negative_entropy - (p * log_q).sum(-1)
     room = negative_entropy + np.log(p.shape[-1])
     return torch.where(room > _LEAST_ROOM, 1 - kl / room, torch.nan), kl
+
+
+def true_probabilities(
+    model: Any, games: Any, rows: np.ndarray
+) -> Float[Tensor, "game pos vocab"] | None:
+    """The exact next-token distribution in some of the games, if their world knows it."""
+    if isinstance(games, Episodes):
+        with suppress(NotImplementedError):
+            return torch.from_numpy(_truth(model, games.world).next_token_probs(games[rows]))
+    return None
 
 
 def _truth(model: Any, world: World) -> World:

@@ -32,8 +32,9 @@ _CHARTS = (
     "circuit",
     "standings",
     "simplex",
+    "attribution_graph",
 )
-_ESCAPING_CHARTS = ("boards", "circuit", "standings")
+_ESCAPING_CHARTS = ("boards", "circuit", "standings", "attribution_graph")
 _MOST_ROWS_SHOWN = 100
 _INTERVALS = " The columns low and high are a 95% interval over games."
 
@@ -139,24 +140,34 @@ class Result(ABC):
         """Draw the main numbers, and return the plotly figure."""
         return self._figure().plot()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the table to a file. Tensors, such as a rotation or a probe, are not included.
+    def save(self, path: str | os.PathLike[str], *which: Any) -> None:
+        """Write the table or the figure to a file. Tensors, such as a probe, are not included.
 
         Args:
             path: A `.csv` file holds `df` alone. A `.json` file also holds the caption and the
-                figure, and `load_study` opens it, with `df` as its table `"all"`.
+                figure, and `load_study` opens it, with `df` as its table `"all"`. A `.pdf`, `.svg`,
+                `.png` or `.html` file holds the figure. The first three need the extra `figures`.
+            *which: For a figure, what `plot` takes, such as the name of a table.
         """
+        from mwi.viz import files
+
         path = Path(path).expanduser()
-        require_one_of(path.suffix.lower(), (".csv", ".json"), "kind of file")
-        if path.suffix.lower() == ".csv":
+        if (kind := path.suffix.lower()) in files.KINDS:
+            write_bytes(path, files.drawn(self.plot(*which), kind))
+        elif which:
+            raise ValueError(f"{path.name} is no figure, so it cannot hold {which[0]!r} alone")
+        elif kind == ".csv":
             write_bytes(path, self.df.map(_as_text).to_csv(index=False).encode())
         else:
-            name, panels = (
-                type(self).__name__,
-                [Panel("all", self.caption, self.df), self._figure()],
-            )
-            FORMAT.require_replaceable(path)
-            FORMAT.write_json(path, as_stored(name, name, {}, panels))
+            self._save_whole(path)
+
+    def _save_whole(self, path: Path) -> None:
+        from mwi.viz import files
+
+        require_one_of(path.suffix.lower(), (".csv", ".json", *files.KINDS), "kind of file")
+        name, panels = type(self).__name__, [Panel("all", self.caption, self.df), self._figure()]
+        FORMAT.require_replaceable(path)
+        FORMAT.write_json(path, as_stored(name, name, {}, panels))
 
     def _figure(self) -> Panel:
         raise NotImplementedError

@@ -35,13 +35,8 @@ class Study(Tables):
     settings: dict[str, Any]
     _panels: Sequence[Panel]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the whole study as JSON, which `load_study` opens.
-
-        Args:
-            path: The file. It is JSON whatever its suffix; for CSV, use `df.to_csv`.
-        """
-        FORMAT.require_replaceable(path := Path(path).expanduser())
+    def _save_whole(self, path: Path) -> None:
+        FORMAT.require_replaceable(path)
         FORMAT.write_json(path, self._plain())
 
     def _plain(self) -> dict[str, Any]:

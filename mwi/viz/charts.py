@@ -9,6 +9,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from mwi.viz import theme
+from mwi.viz.attributions import attribution_graph as attribution_graph
 from mwi.viz.graphs import circuit as circuit
 from mwi.viz.simplices import simplex as simplex
 from mwi.viz.squares import boards as boards
@@ -76,6 +77,8 @@ def bars(table: pd.DataFrame, *, x: str, by: str, y_title: str) -> go.Figure:
         figure.add_bar(x=rows[x], y=rows["value"], name=name, marker=marker, error_y=error)
     if table[x].is_unique:  # no bars stand side by side, so none needs room for another
         figure.update_layout(barmode="overlay")
+    if not pd.api.types.is_numeric_dtype(table[x]):
+        figure.update_xaxes(type="category")
     return figure.update_yaxes(title=y_title, hoverformat=".2f")
 
 

@@ -199,6 +199,9 @@ class OwnAttention:
     def pattern(self, q: Heads, k: Heads) -> Float[Tensor, "game pos head key"]:
         return self._each_head(Tap(self.module, inside="pattern"), q, k, k)
 
+    def scores(self, q: Heads, k: Heads) -> Float[Tensor, "game pos head key"]:
+        return self._each_head(Tap(self.module, inside="attn_scores"), q, k, k)
+
     def _each_head(self, wanted: Tap, q: Heads, k: Heads, v: Heads) -> Tensor:
         """Where heads that share keys are given their own, each of a group gets a run to itself."""
         n_shared = self._taps["k"].n_heads or 1

@@ -33,6 +33,7 @@ class Circuit(Result):
     """Some edges of a model's graph, which are claimed to be enough for one behaviour.
 
     `EdgeScores.top`, `circuit` and `load_circuit` make one, and `faithfulness` tests the claim.
+    `save` writes it, with every edge's score, in the JSON of the MIB benchmark.
 
     Attributes:
         edges: The edges' names, the best first.
@@ -104,16 +105,8 @@ class Circuit(Result):
         with cutter.cutting(cutter.graph.matrix(numbers_in(cutter.graph, self), others=True)):
             yield
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the circuit, and every edge's score, in the JSON of the MIB benchmark.
-
-        MIB takes the highest scores first, so the file's are those that the edges were ranked by.
-
-        Args:
-            path: The file, which `load_circuit` opens. A `.csv` file holds `df` alone.
-        """
-        if (path := Path(path).expanduser()).suffix.lower() == ".csv":
-            return super().save(path)
+    def _save_whole(self, path: Path) -> None:
+        """In MIB's JSON. It takes the highest scores first, so those are the edges' worth."""
         worth = self._worth or dict.fromkeys(self.edges, 1.0)
         fields = Stored(self._graph, self.edges, self.origin, self._scores, self._peaks, worth)
         return circuit_files.write(path, fields)

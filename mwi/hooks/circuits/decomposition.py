@@ -15,11 +15,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mwi import inputs, results, stats
+from mwi.choices import require_one_of
 from mwi.cleanup import tool
 from mwi.hooks.access import sites
 from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.circuits.graph import engine_of
+from mwi.hooks.circuits.head_inputs import HeadRun
+from mwi.hooks.circuits.within import split
 from mwi.hooks.circuits.writers import Writers
-from mwi.hooks.core import edits
+from mwi.hooks.core import capture, edits
 from mwi.hooks.core.usual_metrics import Answers, tokens_of
 from mwi.hooks.engine.block import precise
 from mwi.hooks.engine.transformer import checked
@@ -30,9 +34,10 @@ from mwi.inputs.positions import Positions
 from mwi.results import Panel, Result
 
 Reader = Callable[
-    [Tensor, Tensor], tuple[Float[Tensor, "#n d feature"], Float[Tensor, "#n feature"]]
+    [Tensor, Batch, Tensor], tuple[Float[Tensor, "#n d feature"], Float[Tensor, "#n feature"]]
 ]
-"""From the stream at some tokens and their games' numbers, to weights and a constant for each."""
+"""From the stream at some tokens of a batch, and their mask, to weights and a constant for each."""
+_MOST_DRAWN = 12
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,7 +46,8 @@ class Decomposition(Result):
 
     Attributes:
         components: `"input"`, the heads and the MLPs, named as in a circuit, and last `"constant"`,
-            which gathers the biases that belong to none of them.
+            which gathers the biases that belong to none of them. With `within` they are that
+            component's parts, such as `"pos 3"` or `"m5.n17"`.
         by_game: Each one's share in each game, as a tensor `[game, component]`. With several of a
             probe's features it is `[game, component, feature]`.
         total: The whole that the shares sum to, with the same axes but for the components'.
@@ -77,7 +83,15 @@ class Decomposition(Result):
         )
 
     def _figure(self) -> Panel:
-        table = self.df[self.df["component"].str.match(r"[am]\d")]
+        table = self.df[self.df["component"].str.fullmatch(r"a\d+\.h\d+|m\d+")]
+        if table.empty:  # the parts of one component
+            sizes = self.df["value"].abs().groupby(self.df["component"]).sum()
+            table = self.df[self.df["component"].isin(sizes.nlargest(_MOST_DRAWN).index)]
+            about = "The largest parts."
+            if self.features:
+                return results.by_feature("figure", about, table, by="component", title="share")
+            table = table.assign(arm="share")
+            return results.bars("figure", about, table, x="component", by="arm", y="share")
         layer = table["component"].str.extract(r"(\d+)")[0]
         is_mlp = table["component"].str.startswith("m")
         if not self.features:
@@ -111,12 +125,16 @@ def decompose(
     to: str | int | None = None,
     layer: int | None = None,
     pos: Positions = -1,
+    site: str = "resid_post",
+    head: int | None = None,
+    source: Positions = None,
+    within: str | None = None,
 ) -> Decomposition:
     """Split a direction's component, a logit or a probe's score among the heads and the MLPs.
 
     The residual stream is the sum of what they all write, so the parts sum to the whole. For a
     logit this is called direct logit attribution, and the last norm's scale is held as it was. Give
-    one of `direction`, `token` and `probe`.
+    one of `direction`, `token`, `probe` and `source`.
 
     Args:
         model: A pre-norm transformer with the usual sites.
@@ -130,6 +148,13 @@ def decompose(
         layer: The stream is read after this layer. The default is the last, which a logit needs.
         pos: The [positions](hooks.md#positions) to average over in each game. The default is its
             last.
+        site: `"q"`, `"k"` or `"v"` reads that input of the `head` in `layer`, in place of the
+            stream. A `direction` is then of the head's own width.
+        head: The head whose input is read.
+        source: At `"q"` or `"k"`, one position in each game. The head's attention score from `pos`
+            to there is split among the components that feed its query, or its key.
+        within: One component, whose share is split further: a head's, such as `"a6.h0"`, by the
+            source token that it comes from, and an MLP's, such as `"m5"`, by neuron.
 
     Returns:
         A `Decomposition`.
@@ -143,10 +168,15 @@ def decompose(
 
     Guide: [decomposing](components.md#decomposing).
     """
-    if sum(given is not None for given in (direction, token, probe)) != 1:
-        raise ValueError("give one of direction=, token= and probe=")
+    require_one_of(site, ("resid_post", *"qkv"), "site")
+    if sum(given is not None for given in (direction, token, probe, source)) != 1:
+        raise ValueError("give one of direction=, token= and probe=, or at a head source=")
+    if site == "resid_post" and (head is not None or source is not None):
+        raise ValueError("head= and source= go with site='q', 'k' or 'v'")
+    if site != "resid_post" and (None in (layer, head) or token is not None or probe is not None):
+        raise ValueError(f"site={site!r} takes layer= and head=, and direction= or source=")
     if (probe is None and (feature, to) != (None, None)) or (
-        direction is not None and against is not None
+        token is None and probe is None and against is not None
     ):
         raise ValueError("feature= and to= go with a probe, and against= with a probe or a token")
     text, streams = prompts.whole(model, games), sites.resolve(model, "resid_post")
@@ -156,7 +186,11 @@ def decompose(
     if not (chosen := positions.in_text(pos, text)).any(1).all():
         raise ValueError(f"pos chooses no token of game {chosen.any(1).byte().argmin()}")
     features: tuple[str, ...] = ()
-    if probe is not None:
+    point, n_layers = streams[last], last + 1
+    if head is not None:
+        point, n_layers = sites.locate(model, "resid_pre", last), last
+        reader, chosen = _of_head(model, text, point, head, site, direction, chosen, source)
+    elif probe is not None:
         reader, features = _of_probe(model, probe, last, feature, to, against)
     elif token is None:
         reader = _of_direction(direction, len(text))
@@ -167,36 +201,82 @@ def decompose(
     else:
         reader = _of_logit(model, text, token, against)
 
-    writers = Writers(model, streams[last], last + 1)
-    parts, totals = [], []
+    writers = Writers(model, point, n_layers)
+    names, parts, totals = writers.names, [], []
+    if within is not None:
+        require_one_of(within, names[1:-1], "earlier head or MLP")
     for batch in with_progress(batches(model, text), "decomposing"):
         at = batch.packed(chosen[batch.rows])
         games_of = at.nonzero()[:, 0]
         stream, written = writers.read(batch, at)
-        weights, constant = reader(stream, batch.rows[games_of])
+        weights, constant = reader(stream, batch, at)
         shares = torch.cat([each @ weights for each in written], 1)
         shares[:, -1] += constant
+        whole = (stream[:, None] @ weights)[:, 0] + constant
+        if within is not None:
+            whole = shares[:, writers.names.index(within)]
+            names, shares = split(model, within, batch, at, weights)
+            names, rest = [*names, "constant"], whole - shares.sum(1)
+            shares = torch.cat([shares, rest[:, None]], 1)
         mean = (torch.eye(len(at))[:, games_of] / at.sum(1, keepdim=True)).double()
         parts.append(torch.einsum("gn,ncf->gcf", mean, shares.cpu().double()))
-        totals.append(mean @ ((stream[:, None] @ weights)[:, 0] + constant).cpu().double())
+        totals.append(mean @ whole.cpu().double())
     by_game, total = torch.cat(parts), torch.cat(totals)
     if not features:
         by_game, total = by_game[..., 0], total[..., 0]
-    return Decomposition(writers.names, by_game, total, features)
+    return Decomposition(names, by_game, total, features)
 
 
 def _of_direction(direction: Any, n_games: int) -> Reader:
     vectors = torch.atleast_2d(edits.finite(direction, "the direction").detach())
     positions.require_one_each(len(vectors), n_games, "directions")
 
-    def reader(stream: Tensor, games: Tensor) -> tuple[Tensor, Tensor]:
+    def reader(stream: Tensor, batch: Batch, at: Tensor) -> tuple[Tensor, Tensor]:
+        games = batch.rows[at.nonzero()[:, 0]]
         if vectors.shape[1:] != stream.shape[1:]:
             raise ValueError(
-                f"the direction has shape {[*vectors.shape]}, for a stream of {stream.shape[1]}"
+                f"the direction has shape {[*vectors.shape]}, for a width of {stream.shape[1]}"
             )
         return vectors[games % len(vectors), :, None].to(stream), stream.new_zeros(1, 1)
 
     return reader
+
+
+def _of_head(
+    model: Hookable,
+    text: prompts.Prompts,
+    point: Point,
+    head: int,
+    side: str,
+    direction: Any,
+    queries: Tensor,
+    source: Positions,
+) -> tuple[Reader, Tensor]:
+    """With the tokens at which it reads: for a score's key, those are the sources."""
+    engine = engine_of(model, text, "reading at a head")
+    head, sources = sites.index(head, engine.anatomy.n_heads, "head"), queries
+    if source is not None:
+        sources = positions.in_text(source, text)
+        if side == "v" or (queries.sum(1) != 1).any() or (sources.sum(1) != 1).any():
+            raise ValueError("a score is read at 'q' or 'k', from one pos to one source a game")
+    given = _of_direction(direction, len(text)) if source is None else None
+
+    def reader(_: Tensor, batch: Batch, at: Tensor) -> tuple[Tensor, Tensor]:
+        (stream,) = capture.record(model, batch, [point], whole=False)
+        run = HeadRun(engine, point.layer or 0, head, stream)
+        if given:
+            pull = torch.zeros_like(run.vectors[side])
+            pull[at] = given(pull[at], batch, at)[0][..., 0]
+        else:
+            ends = [batch.packed(each[batch.rows]).to(run.pattern) for each in (queries, sources)]
+            pair = ends[0][:, :, None] * ends[1][:, None]
+            if not run.weighed(pair, run.vectors["q"], run.vectors["k"]).isfinite().all():
+                raise ValueError("the head cannot attend from pos to source, which is masked")
+            pull = run.pulls(pair)[side]
+        weights, constant = run.in_stream(side, pull)
+        return weights[at][..., None], constant[at][:, None]
+
+    return reader, sources if side == "k" else queries
 
 
 def _of_probe(
@@ -228,7 +308,7 @@ def _of_probe(
         )
         rows = first - sum(second)
     several = tuple(names[index] for index in chosen) if len(chosen) > 1 else ()
-    return lambda stream, _: (rows[None, :-1].to(stream), rows[-1:].to(stream)), several
+    return lambda stream, *_: (rows[None, :-1].to(stream), rows[-1:].to(stream)), several
 
 
 def _of_logit(model: Hookable, text: prompts.Prompts, token: Answers, against: Any) -> Reader:
@@ -251,7 +331,8 @@ def _of_logit(model: Hookable, text: prompts.Prompts, token: Answers, against: A
             column, constant = column * gain[:, None], constant * gain
         return column[..., None], constant[:, None]
 
-    def reader(stream: Tensor, games: Tensor) -> tuple[Tensor, Tensor]:
+    def reader(stream: Tensor, batch: Batch, at: Tensor) -> tuple[Tensor, Tensor]:
+        games = batch.rows[at.nonzero()[:, 0]]
         first, *second = (of_token(stream, each[games % len(each)]) for each in answers)
         return first[0] - sum(x[0] for x in second), first[1] - sum(x[1] for x in second)
 

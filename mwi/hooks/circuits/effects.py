@@ -74,9 +74,9 @@ class Effects(Result):
         table["share"] = table["change"] / (self.source - self.before if self._has_gap else np.nan)
         if self._names and "unit" in table:
             table["name"] = [self._names.get(key, key) for key in table["unit"]]
-        if "layer.head" in table:
-            pairs = table["layer.head"].str.split(".", expand=True).astype(int)
-            table = pd.concat([pairs.set_axis(["layer", "head"], axis=1), table], axis=1)
+        if "." in (first := table.columns[0]):  # such as layer.head
+            parts = table[first].str.split(".", expand=True).astype(int)
+            table = pd.concat([parts.set_axis(first.split("."), axis=1), table], axis=1)
         return table
 
     def error(self, exact: Effects) -> dict[str, float]:

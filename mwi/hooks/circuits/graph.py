@@ -144,12 +144,12 @@ def node_of(reader: str) -> str:
     return reader.partition("<")[0]
 
 
-def engine_of(model: Hookable, text: Prompts) -> Transformer:
+def engine_of(model: Hookable, text: Prompts, purpose: str = "work on edges") -> Transformer:
     """The model part by part, so that one reader can be given an input of its own."""
     sites.hook_names(model)
     if has_hooks(model):
-        raise ValueError("edges need a model with no hook on it; start this outside any edit")
-    return checked(model, Batch.longest(text).tokens, "work on edges")
+        raise ValueError(f"{purpose} needs a model with no hook on it; start this outside any edit")
+    return checked(model, Batch.longest(text).tokens, purpose)
 
 
 def outputs(engine: Transformer, tokens: Tensor) -> Float[Tensor, "game pos writer d"]:

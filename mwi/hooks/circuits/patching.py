@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -14,17 +16,19 @@ from mwi.choices import require_one_of
 from mwi.cleanup import tool
 from mwi.hooks.access import sites
 from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.circuits import sweeps
 from mwi.hooks.circuits.attribution import attribute
 from mwi.hooks.circuits.effects import Effects
 from mwi.hooks.circuits.pairs import Pairs
 from mwi.hooks.circuits.sweep_grid import Grid, Where
-from mwi.hooks.circuits.sweeps import Sources, run_for, sweep
+from mwi.hooks.circuits.sweeps import Run, Sources, run_for, sweep
 from mwi.hooks.core import capture
 from mwi.hooks.core.metrics import Metric, MetricFunction
 from mwi.inputs import prompts, splits
 from mwi.inputs.batches import Batch
 from mwi.inputs.prompts import Prompts
 
+Units: TypeAlias = Sequence[int] | Sequence[tuple[int, ...]] | pd.DataFrame
 _METHODS = {"exact": sweep, "attribution": attribute}
 _ABLATIONS = ("zero", "mean", "resample")
 
@@ -43,8 +47,9 @@ def patch(
     method: str = "exact",
     pos: Where = None,
     heads: Sequence[int] | Sequence[tuple[int, int]] | None = None,
-    neurons: Sequence[int] | None = None,
+    neurons: Units | None = None,
     site: str | None = None,
+    dictionary: Any = None,
 ) -> Effects:
     """Activation patching: measure how much each component of a model matters to `metric`.
 
@@ -70,8 +75,11 @@ def patch(
         pos: Patch only at these [positions](hooks.md#positions). A dict of names and positions,
             such as `{"end": text.last()}`, gives a cell for each name.
         heads: The heads to patch in every layer, or `(layer, head)` pairs. Each is its own cell.
-        neurons: With `over="neuron"`, the neurons to patch in every layer.
+        neurons: The neurons to patch in every layer; or `(layer, neuron)` pairs, or a table with
+            the columns `layer`, `unit` and perhaps `pos`, as `trace` and `explain_neurons` give.
         site: The site whose heads or neurons are meant, such as `"q"`, in place of their outputs.
+        dictionary: A sparse autoencoder or a transcoder, or a dict of them by layer. Its latents
+            then stand for the neurons, and what it does not rebuild is left as it is.
 
     Returns:
         `Effects`, whose `values` has the axes `[layer, pos, head]`, or those of them that are
@@ -99,6 +107,7 @@ def patch(
         pos=pos,
         heads=heads,
         neurons=neurons,
+        dictionary=dictionary,
     )
     run = run_for(Metric(model, pairs.text, metric), grid)
     return _METHODS[method](run, Sources.of(model, pairs, metric))
@@ -119,10 +128,12 @@ def ablate(
     seed: int = 0,
     pos: Where = None,
     heads: Sequence[int] | Sequence[tuple[int, int]] | None = None,
-    neurons: Sequence[int] | None = None,
+    neurons: Units | None = None,
     site: str | None = None,
+    dictionary: Any = None,
+    together: bool = False,
 ) -> Effects:
-    """Ablation: take away each component of a model in turn, and record `metric`.
+    """Ablation: take away components of a model, in turn or together, and record `metric`.
 
     Args:
         model: Any model that mwi's tools take.
@@ -138,8 +149,10 @@ def ablate(
         seed: Of the other games that `"resample"` draws.
         pos: Ablate only at these [positions](hooks.md#positions), or at each of a dict of them.
         heads: The heads to ablate in every layer, or `(layer, head)` pairs. Each is its own cell.
-        neurons: With `over="neuron"`, the neurons to ablate in every layer.
+        neurons: The neurons to ablate, in any form that `patch` takes.
         site: The site whose heads or neurons are meant, in place of their outputs.
+        dictionary: One whose latents stand for the neurons, as for `patch`.
+        together: Ablate all the cells in one run, and not each in turn.
 
     Returns:
         `Effects`, laid out as those of `patch`.
@@ -154,6 +167,8 @@ def ablate(
     """
     require_one_of(kind, _ABLATIONS, "kind of ablation")
     require_one_of(method, _METHODS, "method")
+    if together and method != "exact":
+        raise ValueError("together=True takes one run, so it needs no estimate; leave out method=")
     text = prompts.whole(model, games)
     pool = (text if reference is None else prompts.fitted(model, reference))._right_padded()
     grid = Grid.of(
@@ -166,6 +181,7 @@ def ablate(
         pos=pos,
         heads=heads,
         neurons=neurons,
+        dictionary=dictionary,
     )
     if kind == "zero":
         sources = Sources(fixed=lambda points, _: [torch.zeros(())] * len(points))
@@ -174,6 +190,8 @@ def ablate(
         sources = _means(model, pool, grid.points)
     else:
         sources = Sources(_resampled(text, pool, seed))
+    if together:
+        return sweeps.together(Run(Metric(model, text, metric), grid), sources)
     return _METHODS[method](run_for(Metric(model, text, metric), grid), sources)
 
 

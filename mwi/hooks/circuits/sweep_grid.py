@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Bool
 from torch import Tensor
@@ -16,6 +17,7 @@ from mwi.hooks.access import sites
 from mwi.hooks.access.hooking import require_editable
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.core import capture
+from mwi.hooks.core.units import units_by_layer
 from mwi.inputs import positions
 from mwi.inputs.batches import Batch
 from mwi.inputs.positions import Positions
@@ -83,50 +85,51 @@ class Grid:
         pos: Where,
         heads: Any,
         neurons: Any = None,
+        dictionary: Any = None,
     ) -> Grid:
-        site, points = _points(model, over, site)
-        pairs = _pairs(heads, layers)
-        chosen = [
-            *dict.fromkeys(
-                sites.chosen_layers(points, layers if pairs is None else [i for i, _ in pairs])
-            )
-        ]
+        if heads is not None and neurons is not None:
+            raise ValueError("give heads= or neurons=, and not both")
+        listed = _listed(neurons if heads is None else heads, layers)
+        layers = layers if listed is None else listed["layer"].tolist()
+        by_neuron = neurons is not None or dictionary is not None or (over == "neuron" != site)
+        site, points = _points(model, over, site, layers, by_neuron, dictionary)
         example = Batch.longest(text)
-        acts = capture.record(model, example, [points[i] for i in chosen])
-        require_editable(model, points[chosen[-1]], lambda: example.run(model))
+        acts = capture.record(model, example, [*points.values()])
+        require_editable(model, [*points.values()][-1], lambda: example.run(model))
 
-        by_neuron = neurons is not None or (over == "neuron" and site != over)
-        name, units, labels = _units(
-            model,
-            points[0],
-            acts,
-            heads if pairs is None else [h for _, h in pairs],
-            neurons,
-            by_neuron,
-        )
+        given = (neurons if heads is None else heads) if listed is None else listed["unit"].tolist()
+        first = next(iter(points.values()))
+        name, units, labels = _units(model, first, acts, given, heads is not None, by_neuron)
         if by_pos is None:
             by_pos = over == "head_pos" or (name is None and pos is None)
-        places, spans = spans_of(text, pos, by_pos or over == "head_pos")
+        if listed is not None and "pos" in listed:
+            if by_pos or pos is not None:
+                raise ValueError("these units have positions of their own; leave out pos=, by_pos=")
+            places, own = {}, listed["pos"].tolist()
+            spans = [Span(positions.in_text(place, text)) for place in own]
+        else:
+            places, spans = spans_of(text, pos, by_pos or over == "head_pos")
         axes: dict[str, Sequence[Any]] = {
-            "layer": [sites.layers_of(points)[i] for i in chosen],
+            "layer": [*points],
             **places,
             **({name: labels} if name else {}),
         }
-        if pairs is not None:
-            axes = {"layer.head": [f"{layer}.{head}" for layer, head in pairs], **places}
+        if listed is not None:
+            names = [".".join(map(str, row)) for row in listed.to_numpy()]
+            axes = {".".join([*listed.columns[:-1], str(name)]): names, **places}
         n_cells = int(np.prod([len(axis) for axis in axes.values()]))
         if n_cells > (most := min(_MAX_CELLS, _MAX_VALUES // len(text))):
             raise ValueError(
                 f"a sweep of these games takes at most {most:,} cells, not {n_cells:,}"
             )
-        if pairs is None:
-            order: Iterable[Any] = product(chosen, range(len(spans)), units)
-        else:
+        order: Iterable[Any] = product(points.values(), range(len(spans)), units)
+        if listed is not None:
             order = (
-                (sites.chosen_layers(points, [layer])[0], span, head)
-                for (layer, head), span in product(pairs, range(len(spans)))
+                (points.get(layer, first), span, unit)
+                for row, (layer, unit) in enumerate(zip(listed["layer"], units, strict=True))
+                for span in ([row] if "pos" in listed else range(len(spans)))
             )
-        cells = [Cell(points[layer], span, unit) for layer, span, unit in order]
+        cells = [Cell(*cell) for cell in order]
         return cls(
             site,
             axes,
@@ -137,29 +140,52 @@ class Grid:
         )
 
 
-def _points(model: Hookable, over: str, site: str | None) -> tuple[str, list[Point]]:
+def _points(
+    model: Hookable, over: str, site: str | None, layers: Any, by_neuron: bool, dictionary: Any
+) -> tuple[str, dict[int, Point]]:
+    """The site's name, and its points in the chosen layers."""
     if site is not None and over not in ("head", "head_pos", "neuron", site):
         raise ValueError(f"over={over!r} and site={site!r} both name a site; give one of them")
+    over = "neuron" if by_neuron and over == "head" else over
+    if dictionary is not None:
+        if over != "neuron":
+            raise ValueError(f"a dictionary has latents; leave out over={over!r}")
+        layers = None if layers is None else [*layers]
+        found = units_by_layer(model, dictionary, layers, site)
+        if missing := {*(layers or ())} - found.keys():
+            raise ValueError(f"there is no dictionary for layer {min(missing)}")
+        return "latents", {layer: found[layer] for layer in layers or found}
     own = isinstance(over, str) and {over, f"{over}.0"} & set(getattr(model, "hook_dict", ()))
     name = site or (over if own else _ALIASES.get(over, over))
     points = sites.resolve(model, name)
-    return (over, points[:1]) if over == "embed" and not own else (name, points)
+    name, points = (over, points[:1]) if over == "embed" and not own else (name, points)
+    numbers = sites.layers_of(points)
+    return name, {numbers[i]: points[i] for i in sites.chosen_layers(points, layers)}
 
 
-def _pairs(heads: Any, layers: Iterable[int] | None) -> list[tuple[int, int]] | None:
-    if heads is None or (given := as_array(heads)).ndim < 2:
+def _listed(units: Any, layers: Iterable[int] | None) -> pd.DataFrame | None:
+    """Units that are named with their own layers and perhaps positions, or None for a flat list."""
+    if isinstance(units, pd.DataFrame):
+        names = [name for name in ("unit", "neuron", "head") if name in units]
+        if "layer" not in units or len(names) != 1:
+            raise ValueError("a table of units has the columns layer and unit, and perhaps pos")
+        units = units[["layer", *(["pos"] if "pos" in units else []), *names]].to_numpy(int)
+    if units is None or (given := as_array(units)).ndim < 2:
         return None
-    if given.shape[1:] != (2,) or layers is not None:
-        raise ValueError("heads lists heads of every layer, or (layer, head) pairs with no layers=")
-    return [(layer, head) for layer, head in given.tolist()]
+    if given.shape[1:] not in ((2,), (3,)) or layers is not None or not given.size:
+        raise ValueError(
+            "heads and neurons list those of every layer; or, with no layers=, one or more "
+            "(layer, head) or (layer, neuron) pairs, or (layer, pos, neuron) triples"
+        )
+    return pd.DataFrame(given, columns=[*["layer", "pos"][: given.shape[1] - 1], "unit"])
 
 
 def _units(
-    model: Hookable, point: Point, acts: list[Tensor], heads: Any, neurons: Any, by_neuron: bool
+    model: Hookable, point: Point, acts: list[Tensor], given: Any, by_head: bool, by_neuron: bool
 ) -> tuple[str | None, Sequence[int | None], Sequence[Any]]:
     """The name of the last axis of the sweep, if it has one, and that axis's entries and labels."""
     has_heads, species = acts[0].ndim > 3, sites.units(model, point)
-    if heads is not None and not has_heads:
+    if by_head and not has_heads:
         raise ValueError(f"{point.name} has no heads; leave out heads=, or use site='z'")
     if by_neuron and has_heads:
         raise ValueError(f"{point.name} has heads, not neurons; use over='neuron'")
@@ -169,7 +195,7 @@ def _units(
         raise ValueError("the layers differ in width; sweep them one at a time, with layers=")
     name, size = "head" if has_heads else "unit" if species else "neuron", acts[0].shape[2]
     units: Sequence[int] = range(size)
-    if (given := heads if has_heads else neurons) is not None:
+    if given is not None:
         units = [sites.index(unit, size, name) for unit in np.atleast_1d(as_array(given)).tolist()]
         if not units:
             raise ValueError(f"no {name} is named; name one or more from 0 to {size - 1}")

@@ -211,6 +211,29 @@ def sweep(run: Run, sources: Sources) -> Effects:
     return effects(grid, torch.stack([values[cell] for cell in grid.cells], 1), before, source)
 
 
+def together(run: Run, sources: Sources) -> Effects:
+    """One run with every cell edited at once."""
+    metric, grid = run.metric, run.grid
+    before = metric.baseline(map(metric.output, metric.batches))
+
+    def edit(batch: Batch, point: Point, new: Tensor, acts: Tensor) -> Tensor:
+        chosen = torch.zeros_like(acts, dtype=torch.bool)
+        for cell in (cell for cell in grid.cells if cell.point == point):
+            where = grid.spans[cell.span].of(batch)
+            chosen[
+                batch.mask if where is None else where, *[cell.unit][: cell.unit is not None]
+            ] = True
+        return torch.where(chosen, new.to(acts), acts)
+
+    def output(batch: Batch) -> Tensor:
+        news = zip(grid.points, source_of(run, sources, batch, grid.points, False)[1], strict=True)
+        with hooked(run.model, {point: partial(edit, batch, point, new) for point, new in news}):
+            return metric.output(batch)
+
+    one = replace(grid, axes={"cells together": [len(grid.cells)]})
+    return effects(one, metric(map(output, metric.batches))[:, None], before, None)
+
+
 def effects(
     grid: Grid, values: Tensor, before: Values, source: Values | None, method: str = "exact"
 ) -> Effects:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from mwi.hooks.access import sites
@@ -14,6 +15,10 @@ from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.core.dictionaries import Dictionary
 from mwi.hooks.engine.block import precise
 from mwi.hooks.engine.transformer import Transformer
+from mwi.inputs.batches import Batch
+from mwi.inputs.prompts import Prompts
+
+_HOPELESS = -25  # as a log-probability
 
 
 def units_at(model: Hookable, layer: int | None, site: str | None, dictionary: Any) -> Point:
@@ -26,6 +31,31 @@ def units_at(model: Hookable, layer: int | None, site: str | None, dictionary: A
             "mixture of experts is; pass a dictionary="
         )
     return sites.locate(model, site or "mlp_post", layer)
+
+
+def units_by_layer(
+    model: Hookable, dictionaries: Any, layers: Iterable[int] | None = None, site: str | None = None
+) -> dict[int, Point]:
+    """Every layer's neurons; or the latents of a dictionary, or of a list or a dict of them."""
+    if dictionaries is None:
+        units_at(model, 0, site, None)
+        return dict(enumerate(sites.resolve(model, site or "mlp_post")))
+    if isinstance(dictionaries, Mapping):
+        given = [*dictionaries.items()]
+    else:
+        listed = [*dictionaries] if isinstance(dictionaries, list | tuple) else [dictionaries]
+        places: list[Any] = [None] * len(listed) if layers is None else [*dict.fromkeys(layers)]
+        if len(places) != len(listed):
+            raise ValueError(
+                f"{len(listed)} dictionaries for {len(places)} layers; give a dict from each layer "
+                "to its own"
+            )
+        given = [*zip(places, listed, strict=True)]
+    points = [units_at(model, layer, site, each) for layer, each in given]
+    found = {point.layer or 0: point for point in points}
+    if not found or len(found) < len(points):
+        raise ValueError("give one dictionary or more, and no two for one layer")
+    return dict(sorted(found.items()))
 
 
 def unit_weights(model: Hookable, point: Point, index: int) -> tuple[Tensor | None, Tensor | None]:
@@ -52,6 +82,15 @@ def to_logits(model: Hookable, written: Float[Tensor, " d"]) -> Float[Tensor, " 
     if not (anatomy and anatomy.family.sums and anatomy.unembedding):
         return None
     return Transformer(anatomy, []).to_logits(written).cpu()
+
+
+def live_tokens(model: Hookable, text: Prompts) -> Int[Tensor, " n"]:
+    """The tokens that the model might predict somewhere in the longest game.
+
+    One that never occurs has a very low logit, and what a unit adds to that changes nothing.
+    """
+    best = precise(Batch.longest(text).run(model)[0]).log_softmax(-1).amax(0)
+    return (best > _HOPELESS).nonzero()[:, 0].cpu()
 
 
 def _read(parts: Layer | None, point: Point, w: Tensor | None) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Sparse autoencoders, which SAELens trains and runs. mwi only feeds it."""
+"""Sparse autoencoders and transcoders, which are those of SAELens and of sparsify."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from mwi.hooks.access import sites
 from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core import capture
 from mwi.hooks.core.activations import activations
+from mwi.hooks.core.dictionaries import Dictionary
 from mwi.hooks.features.splicing import ordinary
 from mwi.inputs import prompts
 from mwi.models.catalogue import locate
@@ -42,6 +43,7 @@ def train_sae(
     samples: int = 500_000,
     rate: float = 0.005,
     seed: int = 0,
+    transcoder: bool = False,
 ) -> Any:
     """Train a sparse autoencoder (SAE) on a model's activations, with SAELens.
 
@@ -62,10 +64,13 @@ def train_sae(
         samples: How many activations to train on. The games are gone through as often as needed.
         rate: The learning rate, which falls to zero over the last third of the run.
         seed: Of the first weights and of the order of the activations.
+        transcoder: Train a *transcoder*, with sparsify. It reads the input of the layer's MLP and
+            rebuilds that MLP's output, so it can stand in for the MLP in `trace`.
 
     Returns:
         A `sae_lens.TopKTrainingSAE`, or with `l1` a `StandardTrainingSAE`, on the model's device.
-        It has `encode` and `decode`, and `sae.save_inference_model(folder)` stores it.
+        It has `encode` and `decode`, and `sae.save_inference_model(folder)` stores it. A
+        transcoder is a `sparsify.SparseCoder`, which `save_to_disk(folder)` stores.
 
     Examples:
         >>> model, games = mwi.load("classic-6x6"), mwi.world("classic-6x6").sample(20)
@@ -84,13 +89,28 @@ def train_sae(
         raise ValueError(
             f"k is {k} of {units} units and rate is {rate}; give k ≤ units, 0 < rate < 1"
         )
-    point, text, lens = sites.locate(model, site, layer), prompts.fitted(model, games), _sae_lens()
-    if units * (sites.width(model, point) or 1) > _MAX_WEIGHTS:
+    if transcoder and (l1 is not None or site not in ("resid_post", "mlp_in")):
+        raise ValueError("a transcoder reads mlp_in and keeps its k largest; leave out site=, l1=")
+    site, text = "mlp_in" if transcoder else site, prompts.fitted(model, games)
+    point, lens = (
+        sites.locate(model, site, layer),
+        _library("sparsify" if transcoder else "sae_lens"),
+    )
+    if units * (sites.width(model, point) or inputs.size(model, "d_model") or 1) > _MAX_WEIGHTS:
         raise ValueError(f"{units:,} units would be over the limit of {_MAX_WEIGHTS:,} weights")
     acts = activations(model, text, site=site, layers=[point.layer or 0])[0].flatten(2)
     counted = ordinary(acts, text.mask)
     acts = (acts.flatten(0, 1) if counted.all() else acts[counted]).float()
     capture.require_finite(acts, point.name)
+    if transcoder:
+        config = lens.SparseCoderConfig(num_latents=units, k=k, transcode=True)
+        config.hook_name = point.name
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            coder = lens.SparseCoder(acts.shape[1], config).to(acts.device)
+            written = Dictionary(model, coder, None, None).writes
+            wanted = activations(model, text, site=written.name)[0][counted].float()
+            return _fit_transcoder(coder, acts, wanted, samples // _BATCH, rate)
 
     steps, scaled = samples // _BATCH, "expected_average_only_in"
     shape = {"d_in": acts.shape[1], "d_sae": units, "normalize_activations": scaled}
@@ -142,19 +162,45 @@ def load_sae(model: str | os.PathLike[str]) -> Any:
         raise FileNotFoundError(f"{model} has no stored SAE; mwi.train_sae trains one")
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         try:
-            return _sae_lens().SAE.load_from_disk(folder).eval().requires_grad_(False)
+            return _library("sae_lens").SAE.load_from_disk(folder).eval().requires_grad_(False)
         except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
             raise ValueError(
                 f"{folder} is damaged: SAELens cannot read its cfg.json or its weights ({error})"
             ) from error
 
 
-def _sae_lens() -> ModuleType:
+def _fit_transcoder(coder: Any, acts: Tensor, wanted: Tensor, steps: int, rate: float) -> Any:
+    """sparsify's own trainer takes only a Hugging Face model, so this drives its coder and loss.
+
+    It is trained on centred activations of unit size, and that is then folded into its weights.
+    """
+    (x, x_mean, x_size), (y, y_mean, y_size) = (
+        ((each - each.mean(0)) / size, each.mean(0), size)
+        for each in (acts, wanted)
+        for size in [each.var(0).mean().sqrt().nan_to_num(1).clamp(min=1e-12)]
+    )
+    optimiser = torch.optim.Adam(coder.parameters(), rate, fused=True)
+    with torch.enable_grad(), inputs.progress("training a transcoder", steps, "step") as bar:
+        for step, both in zip(range(steps), _shuffled(torch.cat([x, y], 1)), strict=False):
+            optimiser.param_groups[0]["lr"] = rate * min(1, 3 * (1 - step / steps))
+            optimiser.zero_grad()
+            coder(*both.chunk(2, 1)).fvu.backward()
+            optimiser.step()
+            bar.update()
+    optimiser.zero_grad()
+    coder.encoder.weight /= x_size
+    coder.encoder.bias -= coder.encoder.weight @ x_mean
+    coder.W_dec *= y_size
+    coder.b_dec.mul_(y_size).add_(y_mean)
+    return coder.eval().requires_grad_(False)
+
+
+def _library(name: str) -> ModuleType:
     try:
-        return import_module("sae_lens")
+        return import_module(name)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            "sparse autoencoders need SAELens; in mwi's clone, run pip install '.[sae]'"
+            "dictionaries need SAELens and sparsify; in mwi's clone, run pip install '.[sae]'"
         ) from error
 
 

@@ -18,7 +18,7 @@ from mwi.cleanup import tool
 from mwi.hooks.access import sites
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.core import capture
-from mwi.hooks.core.units import to_logits, unit_weights, units_at
+from mwi.hooks.core.units import live_tokens, to_logits, unit_weights, units_at
 from mwi.hooks.probes.labels import Label, Labelled
 from mwi.hooks.probes.probe import Probe
 from mwi.inputs import prompts, tokenizing
@@ -109,7 +109,7 @@ def neuron(
     w_in, w_out = unit_weights(model, point, index)
     panels = [_top(model, text, values, top)]
     if w_out is not None and (raised := to_logits(model, w_out)) is not None:
-        panels.append(_unembedding(model, raised))
+        panels.append(_unembedding(model, raised, live_tokens(model, text)))
     if probe is not None:
         if w_in is None or w_out is None:
             raise ValueError("this unit's weights in the stream are not known, so no probe applies")
@@ -145,11 +145,11 @@ def _top(model: Hookable, text: Prompts, values: Tensor, n: int) -> Panel:
     return Panel("top", "The tokens at which it fires most.", pd.DataFrame(rows))
 
 
-def _unembedding(model: Hookable, raised: Tensor) -> Panel:
-    tokens, centred = torch.arange(len(raised)), raised - raised.mean()
+def _unembedding(model: Hookable, raised: Tensor, tokens: Tensor) -> Panel:
+    centred = raised - raised[tokens].mean()
     about = "What it adds directly to each logit, less the mean, before the last norm's scale."
     if len(tokens) > _MOST_TOKENS:
-        order = centred.argsort(descending=True)
+        order = tokens[centred[tokens].argsort(descending=True)]
         tokens, about = (
             torch.cat([order[:10], order[-10:]]),
             f"{about} These are the ten at each end.",

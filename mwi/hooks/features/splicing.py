@@ -29,7 +29,7 @@ def measures(model: Hookable, text: Prompts, dictionary: Dictionary) -> pd.DataF
     """L0 alone without a decoder; and no loss unless the model predicts the next token."""
     served, tally, centre, groups = batches(model, text), stats.Tally(), None, splits.copies(text)
     decodes, point = dictionary.decodes and not isinstance(dictionary.given, str), dictionary.writes
-    predicts = decodes and _predicts_tokens(model, served[0], point)
+    predicts = decodes and predicts_tokens(model, served[0], point)
     for batch in with_progress(served, "splicing"):
         read, written = capture.record(model, batch, [dictionary.reads, point], whole=False)
         acts = dictionary.seen(written)
@@ -90,7 +90,7 @@ def _by_game(counted: Bool[Tensor, "game pos"], values: Tensor) -> Tensor:
     return values.cpu().double().where(where, 0).sum(1)
 
 
-def _predicts_tokens(model: Any, batch: Batch, point: Point) -> bool:
+def predicts_tokens(model: Any, batch: Batch, point: Point) -> bool:
     """An encoder has logits of the same shape, and its next-token loss would mean nothing."""
     can_generate: Callable[[], bool] = getattr(
         getattr(model, "module", None) or getattr(model, "original_model", None),

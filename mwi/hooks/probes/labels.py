@@ -133,6 +133,9 @@ class Labelled:
         schema = Schema.of(_checked(target(rows[:1]), mask[:1], rows))
         return cls(text, mask, schema, target, rows, rows, rows)
 
+    def checked(self, rows: Rows) -> Target:
+        return _checked(self.target(rows), self.mask[rows], rows)
+
     def only(self, chosen: Rows) -> Labelled:
         return replace(self, rows=self.rows[chosen], label_rows=self.label_rows[chosen])
 
@@ -160,7 +163,7 @@ class Labelled:
         """`stream` has slices of `rows`, each with activations that may be written to."""
         for chosen, acts in stream:
             rows = self.label_rows[chosen]
-            target = _checked(self.target(rows), self.mask[rows], rows)
+            target = self.checked(rows)
             if Schema.of(target) != self.schema:
                 raise ValueError(f"the label changes its shape or its names at game {rows[0]}")
             if not np.array_equal(rows, own := self.rows[chosen]):
