@@ -40,7 +40,7 @@ NOTHING = f"""async () => {{
     return performance.now() - start;
 }}"""
 TARGETS = {
-    "play a move": "[data-panel=predicted] :is(g:has(.legal), button)",
+    "play a move": "[data-panel=true] [data-square={legal}]",
     "edit a square": "[data-panel=probed] g:has(.black, .white)",
 }
 
@@ -56,7 +56,9 @@ if __name__ == "__main__":
                 clicks, passes, empty = [], [], []
                 for _ in range(ROUNDS):
                     page.wait_for_timeout(300)
-                    clicks.append(explorer.locator(selector).first.evaluate(CLICK))
+                    legal = explorer.locator("g:has(.legal)").first.get_attribute("data-square")
+                    square = explorer.locator(selector.format(legal=legal)).first
+                    clicks.append(square.evaluate(CLICK))
                     assert not explorer.locator(".status").text_content()
                     page.wait_for_timeout(300)
                     passes.append(json.loads(page.evaluate(RUN, TIME.format(index))))

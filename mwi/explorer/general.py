@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Shaped
 
-from mwi.explorer.tokens import Tokens
+from mwi.explorer.explained import Explained
 from mwi.explorer.view import MODEL, PROBE, Control, Panel, chart, rounded, text
 from mwi.hooks.probes.probe import Probe
 from mwi.studies.general.labels import worth_probing
@@ -17,8 +17,8 @@ from mwi.worlds.base import Episodes, Target
 _MOST_SHOWN = 24
 
 
-class Labels(Tokens):
-    """With no label, or no residual stream to read one from, it shows just what `Tokens` does."""
+class Labels(Explained):
+    """With no label, or no residual stream to read one from, it shows just what its base does."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

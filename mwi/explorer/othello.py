@@ -13,8 +13,9 @@ from torch import Tensor
 
 from mwi import inputs
 from mwi.explorer import objects
+from mwi.explorer.explained import Explained
 from mwi.explorer.positions import Board, Position
-from mwi.explorer.tokens import Run, Tokens
+from mwi.explorer.tokens import Run
 from mwi.explorer.view import (
     DIRECTION,
     MODEL,
@@ -45,7 +46,7 @@ _FIGURE_WIDTH = 480  # what a notebook has left in a window of 640 pixels
 _NO_EDITS: dict[str, Any] = {"edits": {}, "earlier": []}
 
 
-class Boards(Tokens):
+class Boards(Explained):
     UNIT, FIRST_MOVE = "move", 0
     world: BoardWorld
     _replayed: list[int] | None = None
@@ -75,6 +76,8 @@ class Boards(Tokens):
     def click(self, panel: str, index: int) -> None:
         if panel == "probed":
             self._edit(index)
+        elif panel == "predicted" and self._can_trace and not self._is_explained()[index]:
+            self._explain((*self.world.squares, "pass")[index])
         elif panel in ("true", "predicted", "attention", "written"):
             self._play(index)
         else:
@@ -90,7 +93,7 @@ class Boards(Tokens):
             ]
         panels += [buttons(self._buttons()), text(self._on_legal(run) + self._dispute(run))]
         panels += [*self._notes(run), self._strip(run)]
-        panels += self._circuit_panels(run, charted=False)
+        panels += self._graph_panels(run, charted=False)
         return [*panels, self._belief(run)] if self._mixed else panels
 
     def plot(self) -> Figure:
@@ -188,7 +191,8 @@ class Boards(Tokens):
         played = [*self.prefix, int(allowing[0].tokens[move])]
         if played != self.line[: len(played)]:
             self.line = played
-        self.settings |= {"move": len(played), "variant": allowing[0].rules.name, **_NO_EDITS}
+        self.set("move", len(played))
+        self.settings["variant"] = allowing[0].rules.name
 
     def _edit(self, square: int) -> None:
         """Each click moves on to the next state, and back at the true one the edit is gone."""
@@ -255,6 +259,32 @@ class Boards(Tokens):
         """The squares. A pass, which is seldom legal, would pull their mean down."""
         return np.intersect1d(self._played, self._now().tokens[:-1])
 
+    def _is_explained(self) -> Bool[np.ndarray, " move"]:
+        return self._now().tokens == self.settings["explain"]
+
+    def _number_of(self, token: int | str) -> int:
+        """A square's name stands for its token under the rules that are followed."""
+        moves = (*self.world.squares, "pass")
+        number = int(self._now().tokens[moves.index(token)]) if token in moves else None
+        if number == PAD:
+            raise ValueError(f"the model has no token for {token}")
+        return super()._number_of(token) if number is None else number
+
+    def _against(self) -> list[int] | None:
+        """Legal moves tie with each other, so what makes a move legal shows against the others."""
+        now, legal = self._now(), [p.tokens[p.legal] for p in self._positions().values()]
+        empty = np.intersect1d(now.tokens[:-1][now.board == 0], self._played)
+        return np.setdiff1d(empty, np.hstack([*legal, self.settings["explain"]])).tolist() or None
+
+    def _compared(self) -> str:
+        if self._against() is None:
+            return super()._compared()
+        return "Its lead is over the empty squares that are not legal."
+
+    @cached_property
+    def _rule_labels(self) -> list[str]:
+        return ["board", "flipped", "played"]
+
     def _meant(self, position: Position) -> Board:
         """Its board with the edits."""
         board = position.board.copy()
@@ -284,6 +314,7 @@ class Boards(Tokens):
         meant, allowed = self._meant(now), self._legal()
         legal = allowed[now.rules.name]
         predicted = {"probs": run.probs} | ({} if run.before is None else {"before": run.before})
+        action = "explain a move, again to play it" if self._can_trace else "play a move"
         boards = [
             true | {"last": int(moves[:, -1].argmax())},
             {
@@ -297,7 +328,8 @@ class Boards(Tokens):
             {
                 "name": "predicted",
                 "title": "predicted and legal moves",
-                "hint": "click to play a move",
+                "hint": f"click to {action}",
+                "explained": self._is_explained().tolist(),
                 "discs": now.discs(meant),
                 **{k: rounded(p[now.tokens] * (now.tokens != PAD)) for k, p in predicted.items()},
                 "legal": legal.tolist(),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mwi.explorer.tokens import Tokens
+from mwi.explorer.explained import Explained
 from mwi.explorer.view import MODEL, Control, Panel, chart, text
 from mwi.studies.poker import replay_page
 from mwi.viz import theme
@@ -21,7 +21,7 @@ _MIDDLES = [f"{(bucket + 0.5) / len(BUCKETS):.0%}" for bucket in range(len(BUCKE
 _LABELS = {"equity": "equity", "belief": "belief_buckets"}
 
 
-class Hand(Tokens):
+class Hand(Explained):
     UNIT = "step"
     _told: tuple[list[Any], list[Moment]] = [], []
 

@@ -176,6 +176,7 @@ class Tokens(View):
                 blocks.append(f"mwi.inputs.without_dropout({MODEL})")
             body = [f"probs = {MODEL}(tokens)[0, -1].softmax(-1)", *self._reading_code()]
             lines += inside(blocks, ("\n    " if blocks else "\n").join(body))
+            lines += self._explaining_code()
         shown = {name: value for name, value in self._state().items() if name != "game"}
         games = f"{WORLD}.from_tokens([{self.line}])" if self.world else str([self.line])
         again = call("mwi.explore", MODEL, GAMES, *passed, **shown)
@@ -271,7 +272,7 @@ class Tokens(View):
 
     def _usual_panels(self, run: Run, *own: Panel) -> list[Panel]:
         shown = [buttons(self._buttons()), *self._notes(run), self._strip(run)]
-        return [*shown, self._prediction(run), *own, *self._circuit_panels(run)]
+        return [*shown, self._prediction(run), *own, *self._graph_panels(run)]
 
     def _notes(self, run: Run) -> list[Panel]:
         notes = []
@@ -282,11 +283,11 @@ class Tokens(View):
                 for token, name in zip(moved, self._names(moved), strict=True)
             )
             notes.append(f"With {', '.join(run.changes)}, these move most: {', '.join(each)}.")
-        if run.acts.keys() - {"mlp_out"} and self._checksum() != self._first_checksum:
+        if run.acts.keys() - self._sites_read() and self._checksum() != self._first_checksum:
             notes.append("The model's weights have changed, and its probes were not fitted again.")
         return [*map(text, notes)]
 
-    def _circuit_panels(self, run: Run, *, charted: bool = True) -> list[Panel]:
+    def _graph_panels(self, run: Run, *, charted: bool = True) -> list[Panel]:
         if not self._circuit:
             return []
         off, node, heads = (self.settings[name] for name in ("off", "node", "heads"))
@@ -311,6 +312,9 @@ class Tokens(View):
         return []
 
     def _reading_code(self) -> list[str]:
+        return []
+
+    def _explaining_code(self) -> list[str]:
         return []
 
     def _towards(self) -> str:
@@ -340,11 +344,14 @@ class Tokens(View):
                 code = call("mwi.steer", MODEL, f"direction={named}", **options)
                 yield Edit(block, code, f"{name} steered by {strength:g}")
 
+    def _sites_read(self) -> list[str]:
+        """Besides those of the probes."""
+        return ["mlp_out"] if self.settings["node"].startswith("m") else []
+
     def _run(self, *probes: Probe) -> Run:
         changes, settings = [*self._edits()], self.settings
-        blocks, sites_read = [edit.block for edit in changes], {probe.site for probe in probes}
-        if settings["node"].startswith("m"):
-            sites_read.add("mlp_out")
+        blocks = [edit.block for edit in changes]
+        sites_read = {*self._sites_read(), *(probe.site for probe in probes)}
         pattern = self._patterns[settings["head_layer"] :][:1]
         probs, acts, patterns = forward(self.model, self.prefix, blocks, sites_read, pattern)
         attention = patterns[0][0, -1, settings["head"]].cpu().float().numpy() if patterns else None

@@ -73,9 +73,9 @@ function drawControl(control, send) {
 function render({ model, el }) {
   const { colours, layout } = model.get("_theme");
   const style = Object.entries(colours).map(([name, colour]) => `--${name}: ${colour}`).join(";");
-  const [controls, drawn, graphs, charts] = ["controls", "drawn", "graphs", "charts"].map((name) => make("div", { class: name }));
+  const [controls, drawn, graphs, charts, rest] = ["controls", "drawn", "graphs", "charts", "rest"].map((name) => make("div", { class: name }));
   const [status, copied, code] = [make("div", { class: "status", role: "status" }), make("span"), make("pre", { hidden: "" })];
-  const panes = make("div", { class: "panes" }, make("div", {}, drawn, status), graphs, charts);
+  const panes = make("div", { class: "panes" }, make("div", {}, drawn, status), graphs, make("div", {}, charts, rest));
   const copy = make("button", { class: "copy" }, "Copy as code");
   const keys = { tabindex: 0, "data-lm-suppress-shortcuts": "true" }; // or the notebook takes the arrow keys
   const root = make("div", { class: "mwi-explorer", style, ...keys }, controls, panes, make("div", {}, copy, " ", copied), code);
@@ -145,7 +145,7 @@ function render({ model, el }) {
       else Object.assign(input, { min: control.low, max: control.high, value: (shown.value = control.value) });
     });
     const fresh = Object.assign(make("template"), { innerHTML: scene.html }).content.children;
-    [drawn, graphs].forEach((pane, i) => update(pane, [...fresh[i].childNodes]));
+    [drawn, graphs, rest].forEach((pane, i) => update(pane, [...fresh[i].childNodes]));
     [status.textContent, code.textContent, code.hidden, copied.textContent] = [scene.error, scene.code, !scene.code, ""];
     root.dataset.serial = scene.serial;
     if (copying && scene.code) copyCode();

@@ -11,14 +11,16 @@ from plotly.subplots import make_subplots
 
 from mwi.viz import theme
 
-_COLUMNS, _SIDE = 4, 200
+_SIDE = 160
 
 
 def boards(table: pd.DataFrame, *, by: str, title: str) -> go.Figure:
     """A board for each value of `by`, on one scale with white at 0. `feature` names the square."""
     table = table[table["feature"].str.fullmatch("[a-h][1-8]")]
     size, groups = table["feature"].str[1].astype(int).max(), table.groupby(by, sort=False)
-    n_columns = 3 if groups.ngroups in (5, 6, 9) else min(groups.ngroups, _COLUMNS)
+    n_columns = (
+        2 if groups.ngroups == 4 else min(groups.ngroups, 3)
+    )  # as many as fit a paper's column
     n_rows, letters = math.ceil(groups.ngroups / n_columns), [*"abcdefgh"[:size]]
     titles = [theme.as_text(str(name)) for name, _ in groups]
     figure = make_subplots(

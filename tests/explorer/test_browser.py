@@ -14,7 +14,9 @@ from tests import lab
 
 pytestmark = pytest.mark.slow
 CELLS = [
-    "import mwi\nmwi.explore('classic+nomidflip-6x6', move=0)",
+    "import mwi.explorer.tokens\n"
+    "mwi.explorer.tokens._FIT_TOKENS = 1500  # rules are then fitted in a second\n"
+    "mwi.explore('classic+nomidflip-6x6', move=0)",
     "hands = mwi.world('holdem').sample(40)\n"
     "mwi.explore('holdem', hands[hands.target('belief_buckets').mask.sum(1) > 3])",
     "mwi.explore(mwi.load_agent('weimann2004', 'CartPole-v1'), step=40)",
@@ -129,7 +131,7 @@ def test_a_hand_is_scrubbed_by_its_tokens(page, folder):
     explorer.locator(".js-plotly-plot >> nth=2").wait_for()
     explorer.screenshot(path=folder / "poker.png")
     with lab.answered(explorer):
-        explorer.locator(".tokens button").nth(3).click()
+        explorer.locator("[data-panel=tokens] button").nth(3).click()
     assert explorer.locator("[name=move]").input_value() == "4"
     explorer.locator(".js-plotly-plot >> nth=0").wait_for(state="detached")
     explorer.get_by_text("not trained to predict").wait_for()
@@ -170,6 +172,22 @@ def test_the_prediction_follows_an_edge_that_is_switched_off(page, folder):
     with lab.answered(explorer):
         explorer.get_by_text("Switch all edges on").click()
     np.testing.assert_array_equal(predicted(explorer), before)
+
+
+def test_a_predicted_move_opens_its_graph_and_a_node_its_neurons(page, folder):
+    explorer = widget(page, 0)
+    with lab.answered(explorer):
+        explorer.locator("[data-panel=predicted] g:has(.legal)").first.click()
+    move = explorer.locator("g:has(.explained)").get_attribute("data-square")
+    assert move in explorer.locator(".graph figcaption").text_content()
+    node = explorer.locator("[data-node^=neuron] text").first
+    with lab.answered(explorer):
+        node.click()
+    assert "R²" in explorer.locator(".listing tr", has_text=node.text_content()).first.inner_text()
+    explorer.screenshot(path=folder / "explained.png")
+    with lab.answered(explorer):
+        explorer.get_by_text("Close the graph").click()
+    assert explorer.locator(".graphs figure").count() == 0
 
 
 @pytest.mark.parametrize("width", [1400, 640])

@@ -18,6 +18,11 @@ from tests import oracle
 from tests.families import exported
 
 
+@pytest.fixture(autouse=True)
+def few_games_to_fit_on(monkeypatch):
+    monkeypatch.setattr("mwi.explorer.tokens._FIT_TOKENS", 1500)
+
+
 def shown(explorer):
     """Each time, the still is drawn too, and each of its pictures must be well formed."""
     scene = json.loads(explorer._scene)
@@ -62,7 +67,7 @@ def test_clicked_moves_give_the_oracles_boards(model, games, rng):
 
 def test_an_illegal_click_says_why_and_changes_nothing(model, games):
     explorer = mwi.explore(model, games)
-    before, after = shown(explorer), click(explorer, "predicted", 14)
+    before, after = shown(explorer), click(explorer, "true", 14)
     assert "c3 is not a legal move" in after["error"]
     assert after["panels"] == before["panels"]
 
@@ -258,7 +263,7 @@ def test_a_change_stays_with_its_head(model, games):
     ablated = shown(explorer)["predicted"]
     scene = shown(explorer.set(head_layer=3, head=0))
     assert scene["predicted"] == ablated
-    assert scene["controls"][-1]["value"] == 1
+    assert [c["value"] for c in scene["controls"] if c["name"] == "scale"] == [1]
     scene = shown(explorer.set(scale=2))
     with (
         mwi.steer(model, layer=1, head=2, mode="scale", strength=0),
@@ -305,6 +310,51 @@ def test_a_language_models_tokens_can_all_be_seen_and_its_heads_looked_at():
     assert shown(explorer)["the next token"]["data"][0]["y"][0] == pytest.approx(top, abs=1e-4)
     output = net.eval()(torch.tensor([tokenizer.encode("a \né")]), output_attentions=True)
     np.testing.assert_allclose(strip["shade"], output.attentions[1][0, 1, -1].detach(), atol=1e-4)
+
+    scene = click(explorer, "likely", 0)
+    graph = executed(explorer.code)[0]["explored_graph"]
+    assert [node["name"] for node in scene["trace"]["nodes"]] == graph.nodes["node"].tolist()
+    assert graph.nodes["node"][0] == mwi.trace(model, "a \né").nodes["node"][0]
+    scene = click(explorer, "trace nodes", 1)
+    assert scene["panels"][-2]["rows"][0][-1].startswith("raises")
+
+
+def test_a_predicted_move_opens_its_graph_and_a_node_its_neurons(model, games):
+    explorer, squares = mwi.explore(model, games, move=14), np.array(games.world.squares)
+    legal = games.labels("legal")[0, 13, 1:37] == 1
+    move, illegal = legal.argmax(), ~legal & (games.labels("board")[0, 13] == 0)
+    graph = mwi.trace(model, games[0], pos=13, token=squares[move], against=[*squares[illegal]])
+    nodes = click(explorer, "predicted", move)["trace"]["nodes"]
+    assert [node["name"] for node in nodes] == graph.nodes["node"].tolist()
+    assert [node["notes"][0].split()[0] for node in nodes] == [
+        f"{x:+.2f}" for x in graph.nodes["score"]
+    ]
+
+    scene, neuron = click(explorer, "trace nodes", 2), graph.nodes.iloc[2]
+    names, again = executed(explorer.code)
+    listed = scene[f"neurons of layer {neuron['layer']}"]
+    name, _, _, score, rule = listed["rows"][listed["chosen"]]
+    assert (name, score) == (f"{neuron['layer']}.{neuron['unit']}", f"{neuron['score']:.2f}")
+    assert rule.startswith(names["explored_rules"].df["rule"][neuron["unit"]] + " (R²")
+    assert rule in scene["trace"]["nodes"][2]["tip"]
+    assert names["explored_graph"].lead == pytest.approx(graph.lead)
+    assert shown(again)[listed["title"]]["rows"] == listed["rows"]
+
+    assert "without your changes" in shown(explorer.set(scale=0))["trace"]["about"]
+    with mwi.steer(model, site="mlp_out", layer=2, mode="scale", strength=0):
+        assert "There is no graph" in shown(explorer.set())["html"]
+    scene = click(explorer, "predicted", move)
+    assert scene["true"]["last"] == move
+    assert "trace" not in scene
+
+
+def test_an_mlp_opens_its_most_active_neurons_in_any_world():
+    model = mwi.load("mess3")
+    explorer = mwi.explore(model, "00120", circuit=mwi.circuit(model, ["m1->logits"]), node="m1")
+    acts = model.run_with_cache(torch.tensor([[0, 0, 1, 2, 0]]))[1]["post", 1][0, -1]
+    rows = shown(explorer)["neurons of layer 1"]["rows"]
+    assert [row[0] for row in rows] == [f"1.{unit}" for unit in acts.abs().topk(10).indices]
+    assert any("belief of" in row[-1] for row in rows)
 
 
 def test_the_code_keeps_the_rules_and_the_users_own_variables():
