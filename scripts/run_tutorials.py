@@ -32,7 +32,13 @@ def kept(output: nbformat.NotebookNode, page: Page) -> bool:
     if "mwi-still" in data.get("text/html", ""):
         page.evaluate("html => { document.body.innerHTML = html }", data.pop("text/html"))
         data["image/png"] = b64encode(page.locator(".mwi-still").screenshot()).decode()
-    return WIDGET not in data and output.get("name") != "stderr"
+    passing = output.get("name") == "stderr" or "progress" in output.get("metadata", {})
+    return WIDGET not in data and not passing
+
+
+class Client(NotebookClient):
+    def _update_display_id(self, display_id: str, msg: dict[str, object]) -> None:
+        """An explorer's picture stays as its own cell drew it, whatever a later cell sets."""
 
 
 with sync_playwright() as playwright, tempfile.TemporaryDirectory() as scratch:
@@ -40,7 +46,7 @@ with sync_playwright() as playwright, tempfile.TemporaryDirectory() as scratch:
     page.add_script_tag(content=get_plotlyjs())
     for path in map(Path, sys.argv[1:] or sorted(Path("tutorials").glob("*.ipynb"))):
         notebook, start = nbformat.read(path, 4), time.monotonic()
-        client = NotebookClient(notebook, record_timing=False, store_widget_state=False)
+        client = Client(notebook, record_timing=False, store_widget_state=False)
         client.execute(cwd=scratch)
         print(f"{path}: {time.monotonic() - start:.0f} s", flush=True)
         for cell in notebook.cells:

@@ -166,7 +166,7 @@ class Explained(Tokens):
             ]
             names = self._names([token])[0], self._line_names()
             panel = graph_panel(graph, *names, abouts, self.settings["row"])
-            panel["about"] = f"{self._compared()} {panel['about']}"
+            panel["about"] = f"{panel['about']} {self._compared()}"
             if run.changes:
                 panel["about"] += " This graph is of the model without your changes."
             panels.insert(0, panel)
@@ -175,7 +175,7 @@ class Explained(Tokens):
         return panels
 
     def _compared(self) -> str:
-        return "Its lead is over the other tokens, each weighed by its probability."
+        return "The lead is over the other tokens, each weighed by its probability."
 
     def _neurons(self, run: Run, graph: Trace | None) -> Panel:
         layer, chosen = self.settings["neurons"], None

@@ -18,7 +18,7 @@ from mwi.hooks.explanations.tracing import Trace
 from mwi.viz import theme
 
 Namer: TypeAlias = Callable[[list[int]], list[str]]
-_WIDTH, _ROW, _EDGES, _LETTERS = 500, 31, 36, 96
+_WIDTH, _ROW, _EDGES, _LETTERS = 500, 31, 36, 48
 
 
 def rule_of(rules: Rules, unit: int) -> str:
@@ -41,7 +41,7 @@ def moved_by(
         return ""
     among = np.arange(len(added)) if among is None else among
     order = among[np.argsort(-neuron.activation * added.detach().numpy()[among])].tolist()
-    ends = (", ".join(map(repr, names(end))) for end in (order[:3], order[:-4:-1]))
+    ends = (", ".join(map(repr, names(end))) for end in (order[:2], order[:-3:-1]))
     return "raises {}; lowers {}".format(*ends)
 
 
@@ -78,7 +78,7 @@ def graph_panel(
         "name": "trace",
         "title": f"how the model predicts {token!r}",
         "hint": "Click a neuron, named as layer.number, to open its layer.",
-        "about": graph.caption[0].upper() + graph.caption[1:],
+        "about": f"The {graph.caption}",
         "size": [_WIDTH, _ROW * len(drawn)],
         "key": [("adds to the lead", theme.MODEL), ("takes from it", theme.WRONG)],
         "nodes": drawn,

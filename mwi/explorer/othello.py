@@ -279,7 +279,7 @@ class Boards(Explained):
     def _compared(self) -> str:
         if self._against() is None:
             return super()._compared()
-        return "Its lead is over the empty squares that are not legal."
+        return "The lead is over the empty squares that are not legal."
 
     @cached_property
     def _rule_labels(self) -> list[str]:
