@@ -6,6 +6,7 @@ Each split has a seed of its own. Released tasks never change, so a new draw nee
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -121,6 +122,41 @@ def board(seed: int) -> Split:
     return {"games": mwi.world("classic").sample(8000 if seed == FIT_SEED else 2000, seed).tokens}
 
 
+def one_line(seed: int) -> Split:
+    """Moves that just one line makes legal after 25 moves, each with a game where another does."""
+    world, rng = mwi.world("classic"), np.random.default_rng(seed)
+    games = world.sample(2000, seed)
+    boards, tokens = games.labels("board")[:, 24], [world.vocab.index(x) for x in world.squares]
+    legal, wide = (
+        games.labels("legal")[:, 24] == 1,
+        np.pad(boards.reshape(-1, 8, 8), [(0, 0), (7, 7), (7, 7)]),
+    )
+    lines = []
+    for down, right in filter(any, product((-1, 0, 1), repeat=2)):
+        ray = np.stack(
+            [np.roll(wide, (-n * down, -n * right), (1, 2))[:, 7:15, 7:15] for n in range(1, 8)]
+        )
+        run = (ray == 1).cumprod(0)  # of the side that has just moved
+        lines.append((run[:-1] & (ray[1:] == 2)).any(0).reshape(-1, 64) & (boards == 0))
+    assert np.array_equal(np.any(lines, 0), legal[:, tokens])
+    line = np.where(np.sum(lines, 0) == 1, np.argmax(lines, 0), -1)
+    illegal = np.zeros_like(legal)
+    illegal[:, tokens] = (boards == 0) & ~legal[:, tokens]
+    rows = []
+    for game in np.flatnonzero((line >= 0).any(1))[: 1500 if seed == FIT_SEED else 48]:
+        for square in rng.permutation(np.flatnonzero(line[game] >= 0)):
+            if len(
+                others := np.flatnonzero(
+                    (line[:, square] >= 0) & (line[:, square] != line[game, square])
+                )
+            ):
+                rows.append((game, rng.choice(others), tokens[square]))
+                break
+    own, other, token = np.transpose(rows)
+    split = {"games": games.tokens[own, :25], "others": games.tokens[other, :25], "token": token}
+    return split | {"against": illegal[own] & illegal[other]}
+
+
 def at(model: str, layer: int, site: str = "resid_post", **more: int) -> dict:
     return {"model": model, "layer": layer, "site": site, **more}
 
@@ -140,6 +176,9 @@ TASKS: dict[str, dict[str, tuple[Callable[[int], Split], dict, str]]] = {
         "equity": (equity, at("holdem", 3, k=1), "the strength of the hero's poker hand"),
     },
     "dictionaries": {"board": (board, at("classic", 5), "the 8x8 board, as mine and yours")},
+    "explanations": {
+        "one line": (one_line, {"model": "classic"}, "a move that just one line makes legal")
+    },
 }
 
 if __name__ == "__main__":
@@ -152,7 +191,7 @@ if __name__ == "__main__":
                 if (track, kind) == ("circuits", stored.SCORING):
                     split["exact"] = exact_effects(settings["model"], split)
                 for key, values in split.items():
-                    is_tokens = key in ("clean", "corrupt", "base", "source", "games")
+                    is_tokens = key in ("clean", "corrupt", "base", "source", "games", "others")
                     values = values.astype(np.uint8) if is_tokens else values
                     tensors[f"{name}/{kind}/{key}"] = torch.from_numpy(values)
         stored.FORMAT.write_tensors(

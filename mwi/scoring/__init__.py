@@ -1,3 +1,3 @@
 """Methods, scored against a world's true state."""
 
-TRACKS = ("circuits", "variables", "dictionaries")
+TRACKS = ("circuits", "variables", "dictionaries", "explanations")

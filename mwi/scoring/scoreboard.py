@@ -102,7 +102,8 @@ def scoreboard(
 
     Args:
         track: `"circuits"`, where a method returns a score for each edge; `"variables"`, where it
-            returns a subspace; or `"dictionaries"`, where it returns a dictionary.
+            returns a subspace; `"dictionaries"`, where it returns a dictionary; or
+            `"explanations"`, where it returns a function that ranks the units behind a move.
         methods: Your functions, by the names that their rows should have. One that raises, or
             returns the wrong thing, gets a row that says so.
         tasks: The names of shipped tasks, and any that `scoreboard_task` made. The default is all
@@ -144,7 +145,7 @@ def scoreboard_task(
     stay on one side.
 
     Args:
-        track: `"circuits"`, `"variables"` or `"dictionaries"`.
+        track: `"circuits"`, `"variables"`, `"dictionaries"` or `"explanations"`.
         model: A model, or anything that `load` takes. Each method gets a copy.
         name: The task's name in the table.
         seed: Of the split.
@@ -153,7 +154,9 @@ def scoreboard_task(
             variables, the pairs `base` and `source`; the source's `value` of the variable; the
             `target` distribution `[pair, vocab]` of the base once it has that value; `layer`,
             `site` and `k`; and whether each pair's answer is `changed`, if no world can tell. For
-            dictionaries, `games`, the name of a `label` of classes, `layer` and `site`.
+            dictionaries, `games`, the name of a `label` of classes, `layer` and `site`. For
+            explanations, `games`; the predicted `token`, and a mask of those it is held `against`;
+            and `others`, games in which it is predicted for another reason.
 
     Returns:
         The task. It keeps the built-in methods' rows, so they are run only once.
@@ -193,7 +196,7 @@ def scoreboard_tasks(track: str) -> dict[str, Any]:
     """Return a track's tasks as a method is given them, so that you can try one out.
 
     Args:
-        track: `"circuits"`, `"variables"` or `"dictionaries"`.
+        track: `"circuits"`, `"variables"`, `"dictionaries"` or `"explanations"`.
 
     Returns:
         The tasks by name. Each has a `model` and the data to fit on, under the names that the guide
@@ -229,6 +232,8 @@ def rows(rules: ModuleType, task: Stored, entries: Mapping[str, Entry]) -> Itera
                 with measured(cost), torch.random.fork_rng(devices=[]):
                     torch.default_generator.manual_seed(0)
                     answer = entry.method(given)
+                    if hasattr(rules.Judge, "asked"):
+                        answer = judge(entry.untrained).asked(answer)
                 with torch.no_grad():
                     table, problem = judge(entry.untrained)(answer), ""
             except (Exception, SystemExit) as error:

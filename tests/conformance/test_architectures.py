@@ -118,11 +118,55 @@ def neurons(model, oracle, close):
     close(found.by_game[:, 0, 0], wanted)
 
 
-CHECKS = [activations_and_probes, patterns, patching, steering, edges, decomposing, neurons]
+def heads(model, oracle, close):
+    pattern, direction = (
+        oracle.patterns(CLEAN)[1, :, :, 2],
+        torch.ones(oracle.module.config.hidden_size),
+    )
+    direction[::3] = -2
+    parts = mwi.decompose(model, CLEAN, direction=direction, layer=1, within="a1.h2")
+    close(parts.total, oracle.written(CLEAN, "a1.h2")[:, -1] @ direction)
+    if not oracle.row.after[0]:  # where the head has no share of a bias
+        close(parts.by_game[:, :-1].sum(1), parts.total)
+    for side in "qk":  # the difference of two scores is that of two log-attentions
+        scores = [mwi.decompose(model, CLEAN, site=side, layer=1, head=2, source=x) for x in (5, 6)]
+        found = scores[0].by_game.sum(1) - scores[1].by_game.sum(1)
+        wanted = (pattern[:, -1, 5] / pattern[:, -1, 6]).log()
+        close(found, wanted, scale=torch.cat([wanted, scores[0].total]))
+    tables = mwi.explain_head(model, CLEAN, layer=1, head=2).tables
+    close(
+        torch.tensor(tables["attention"]["value"][1]), pattern.diagonal(-1, 1, 2)[:, 1:].sum() / 21
+    )
+    constant = tables["inputs"].query("component == 'constant' and side == 'value'")["value"].item()
+    assert oracle.row.after[0] or abs(constant) < 0.1
+
+
+def graphs(model, oracle, close):
+    graph, last_layer = (
+        mwi.trace(model, CLEAN[0], token=3, against=7),
+        oracle.module.config.num_hidden_layers - 1,
+    )
+    logits, top = oracle.run(CLEAN[:1]), graph.df.iloc[0]
+    close(torch.tensor(graph.lead), last(logits)[0], scale=logits)
+    direct = mwi.decompose(model, CLEAN[0], token=3, against=7, within=f"m{last_layer}").by_game[
+        0, :-1
+    ]
+    own = graph.df.query(f"layer == {last_layer} and pos == 6").sort_values("unit")
+    close(torch.tensor(own["score"].to_numpy()), direct)
+    kept = torch.ones(7, len(own))
+    kept[int(top["pos"]), int(top["unit"])] = 0
+    left = last(oracle.run(CLEAN[:1], (*oracle.at("mlp_post", int(top["layer"])), kept.mul)))[0]
+    close(torch.tensor(graph.ablation["lead"][0]), left, scale=logits)
+
+
+CHECKS = [
+    *(activations_and_probes, patterns, patching, steering, edges),
+    *(decomposing, heads, neurons, graphs),
+]
 
 
 def is_refused(family, check):
-    return check is neurons and ROWS[family].down is None
+    return check in (neurons, graphs) and ROWS[family].down is None
 
 
 def within(tolerance):

@@ -212,8 +212,8 @@ def explain_neurons(
     table = table.rename(columns={"value": "r2"}).assign(
         rule=rules,
         rule_r2=_r2(*(each.sum(0) for each in (tally["rule"], *spread))),
-        active=active,
-        often=often,
+        active=active.numpy(),
+        often=often.numpy(),
     )
     table.insert(0, "layer", point.layer or 0)
     stand_ins = _stand_ins(model, games, data, point, held_out, joined, trees, mean)

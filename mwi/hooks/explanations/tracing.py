@@ -48,7 +48,8 @@ class Trace(Result):
         edges: The direct links among those nodes. `weight` is what the `source` adds to the
             `target`'s activation, and `score` is how much of the lead flows that way.
         ablation: The share of the lead that the model really loses when the `top` units of `df`
-            are zeroed, beside as many random active units.
+            are zeroed, beside as many random active units; and the `lead` that is left. A token
+            that does not lead has no share.
         lead: The token's logit, less that of the tokens that it is held against.
 
     Examples:
@@ -75,10 +76,10 @@ class Trace(Result):
         )
         if lost.empty:
             return text
-        own, random = lost["value"]
+        own, random = lost["lead"]
         return (
-            f"{text} Zeroing the top {lost['top'].iloc[0]} units really takes away {own:.0%} of "
-            f"it, and as many random ones {random:.0%}."
+            f"{text} Zeroing the top {lost['top'].iloc[0]} units really leaves {own:.3g}, and "
+            f"zeroing as many random ones leaves {random:.3g}."
         )
 
     def _figure(self) -> Panel:
@@ -139,7 +140,7 @@ def trace(
     text, units = _up_to(model, game, pos), units_by_layer(model, dictionaries)
     engine, batch = engine_of(model, text, "a graph"), Batch.longest(text)
     logits = precise(batch.run(model)[0, -1])
-    chosen, weights = lead_of(model, logits, token, against)
+    chosen, weights = _lead_of(model, logits, token, against)
     with torch.enable_grad(), OrdinaryTensors():
         run = LinearRun(engine, batch.tokens.to(inputs.device(model)), units)
         if not close(run.logits.detach().to(engine.anatomy.like), logits.to(engine.anatomy.like)):
@@ -172,7 +173,7 @@ def trace(
     return Trace(table, nodes, edges, _ablation(model, batch, units, table, weights, seed), value)
 
 
-def lead_of(
+def _lead_of(
     model: Hookable, logits: Float[Tensor, " vocab"], token: Any, against: Any
 ) -> tuple[int, Float[Tensor, " vocab"]]:
     """The token, and the weights on the logits whose sum is its lead."""
@@ -188,7 +189,7 @@ def lead_of(
     return int(wanted), own.to(logits) - others / others.sum()
 
 
-def with_zeroed(
+def _with_zeroed(
     model: Hookable, batch: Batch, units: Mapping[int, Point], chosen: pd.DataFrame
 ) -> Float[Tensor, "game pos vocab"]:
     """The logits, with the units that a table names by `layer`, `pos` and `unit` all zeroed."""
@@ -290,7 +291,7 @@ def _ablation(
     places = active.groupby(["layer", "pos"]).indices
 
     def lead(chosen: pd.DataFrame) -> float:
-        return float(with_zeroed(model, batch, units, chosen)[0, -1] @ weights)
+        return float(_with_zeroed(model, batch, units, chosen)[0, -1] @ weights)
 
     def like(chosen: pd.DataFrame) -> pd.DataFrame:
         counts = chosen.groupby(["layer", "pos"]).size().items()
@@ -299,8 +300,9 @@ def _ablation(
         ]
 
     before, rows = lead(table[:0]), []
-    for n in (n for n in _ZEROED if n <= len(active) and before):
-        lost = 1 - np.array([lead(like(active[:n])) for _ in range(_CONTROLS)]) / before
-        rows.append((n, "top units", 1 - lead(active[:n]) / before, np.nan, np.nan))
-        rows.append((n, "random units", *stats.ratio(lost, np.ones(1))))
-    return pd.DataFrame(rows, columns=["top", "arm", "value", "low", "high"])
+    for n in (n for n in _ZEROED if n <= len(active)):
+        random = [lead(like(active[:n])) for _ in range(_CONTROLS)]
+        for arm, left in {"top units": [lead(active[:n])], "random units": random}.items():
+            lost = 1 - np.array(left) / (before if before > 0 else np.nan)
+            rows.append((n, arm, *stats.ratio(lost, np.ones(1)), np.mean(left)))
+    return pd.DataFrame(rows, columns=["top", "arm", "value", "low", "high", "lead"])

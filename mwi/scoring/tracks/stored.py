@@ -79,7 +79,7 @@ def read(track: str) -> dict[str, Stored]:
 
 def _widened(part: str, tensor: Any, model: str) -> Any:
     """Tokens are stored as bytes, and each shipped task's model has its world's name."""
-    if part in ("base", "source", "games"):
+    if part in ("base", "source", "games", "others"):
         world, tokens = registry.world(model), tensor.long().numpy()
         return Episodes(world, tokens, tokens != world.padding)
     return tensor.long() if part in ("clean", "corrupt") else tensor
