@@ -11,14 +11,16 @@ from plotly.subplots import make_subplots
 
 from mwi.viz import theme
 
-_COLUMNS, _SIDE = 4, 200
+_SIDE = 160
 
 
 def boards(table: pd.DataFrame, *, by: str, title: str) -> go.Figure:
     """A board for each value of `by`, on one scale with white at 0. `feature` names the square."""
     table = table[table["feature"].str.fullmatch("[a-h][1-8]")]
     size, groups = table["feature"].str[1].astype(int).max(), table.groupby(by, sort=False)
-    n_columns = 3 if groups.ngroups in (5, 6, 9) else min(groups.ngroups, _COLUMNS)
+    n_columns = (
+        2 if groups.ngroups == 4 else min(groups.ngroups, 3)
+    )  # as many as fit a paper's column
     n_rows, letters = math.ceil(groups.ngroups / n_columns), [*"abcdefgh"[:size]]
     titles = [theme.as_text(str(name)) for name, _ in groups]
     figure = make_subplots(
@@ -40,6 +42,7 @@ def boards(table: pd.DataFrame, *, by: str, title: str) -> go.Figure:
         }
         place = {"row": index // n_columns + 1, "col": index % n_columns + 1}
         figure.add_heatmap(x=letters, y=[*range(1, size + 1)], z=cells, **look, **place)
+        figure.update_yaxes(scaleanchor=f"x{index + 1 if index else ''}", **place)
     top = table["value"].abs().max() or 1
     colours = (
         [theme.WRONG, theme.WHITE, theme.MODEL]
@@ -60,10 +63,18 @@ def boards(table: pd.DataFrame, *, by: str, title: str) -> go.Figure:
         theme.LAYOUT, coloraxis={**scale, "colorbar": bar}, plot_bgcolor=theme.GRID
     )
     figure.update_layout(
-        width=n_columns * side + 100,
         height=n_rows * (side + 30) + 25,
         margin={"l": 28, "r": 90, "t": 30, "b": 28},
     )
-    axis = {"showgrid": False, "zeroline": False, "fixedrange": True, "tickfont_size": 11}
-    figure.update_xaxes(**axis).update_yaxes(autorange="reversed", dtick=1, **axis)
+    axis: dict[str, object] = {
+        "showgrid": False,
+        "zeroline": False,
+        "fixedrange": True,
+        "tickfont_size": 11,
+    }
+    # The figure takes the page's width, and a board stays square within its share of that.
+    axis |= {"constrain": "domain", "type": "category", "tickangle": 0}
+    figure.update_xaxes(**axis).update_yaxes(
+        autorange="reversed", dtick=1, constraintoward="top", **axis
+    )
     return figure.update_annotations(font_size=13)
