@@ -149,8 +149,9 @@ def explore(
     """Open a live view of a model in JupyterLab, in which each click runs the model again.
 
     For Othello it shows the true board, the board that a probe reads, the predicted moves and a
-    head's attention, and lets you play moves, edit the model's board and steer a head. Poker and
-    agents have views of their own. Any other world has its labels beside what probes read.
+    head's attention, and lets you play moves, edit the model's board, steer a head and explain a
+    predicted move. Poker and agents have views of their own. Any other world has its labels beside
+    what probes read.
 
     Args:
         model: A model or an agent, or anything that `load` takes.
