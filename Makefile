@@ -43,6 +43,7 @@ benchmark: $(VENV)/.dev
 	$(PIP) nnsight stable-baselines3
 	$(BIN)/python -m benchmarks.patching
 	$(BIN)/python -m benchmarks.edges
+	$(BIN)/python -m benchmarks.explanations
 	$(BIN)/python -m benchmarks.probing
 	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.memory

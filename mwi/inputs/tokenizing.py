@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mwi import inputs
+from mwi.viz.labels import visible
 
 _LETTER = r"[^\W\u2e80-\U0010ffff]"  # scripts from there on have no spaces between their words
 
@@ -100,12 +101,30 @@ def occurrences(model: Any, tokens: Sequence[int], word: str) -> list[list[int]]
 
 
 def names(model: Any, tokens: Sequence[int]) -> list[str]:
-    """Each token as text or, where nothing names it, as its number."""
+    """Each token as text that can be seen or, where nothing names it, as its number."""
     if world := inputs.world_of(model):
-        return [world.vocab[token] for token in tokens]
+        return [visible(world.vocab[x]) if x < len(world.vocab) else str(x) for x in tokens]
     if getattr(model, "tokenizer", None) is None and not _pretrained_name(model):
         return [*map(str, tokens)]
-    return tokenizer_of(model).batch_decode([[token] for token in tokens])
+    tokenizer = tokenizer_of(model)
+    texts = tokenizer.batch_decode([[token] for token in tokens])
+    pieces = (piece or "" for piece in tokenizer.convert_ids_to_tokens([*tokens]))
+    return [*map(visible, texts, pieces)]
+
+
+def by_place(model: Any, text: Any) -> dict[int, str]:
+    """The token at each position of `Prompts`, also counted from the end, for a table's rows.
+
+    Where the games differ, it is the first game's, after "e.g.".
+    """
+    if text.tokens.is_floating_point():
+        return {}
+    games = [tokens[real].tolist() for tokens, real in zip(text.tokens, text.mask, strict=True)]
+    first, words = games[0], names(model, games[0])
+    return {
+        place: "e.g. " * any(x[place:][:1] != [first[place]] for x in games) + words[place]
+        for place in range(-len(first), len(first))
+    }
 
 
 def padding_token(model: Any) -> int | None:

@@ -18,6 +18,7 @@ from mwi.hooks.access.sites import Hookable
 from mwi.hooks.circuits import circuit_files
 from mwi.hooks.circuits.circuit_files import Stored
 from mwi.hooks.circuits.edge_ablation import Cutter
+from mwi.hooks.circuits.effects import with_words
 from mwi.hooks.circuits.graph import Graph, node_of
 from mwi.hooks.engine.transformer import transformer_of
 from mwi.results import Panel, Result
@@ -55,6 +56,7 @@ class Circuit(Result):
     _peaks: Mapping[str, int] = field(default_factory=dict)
     _worth: Mapping[str, float] = field(default_factory=dict)
     """What the edges were ranked by, highest first. It may be the score's negative, or its size."""
+    _words: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def nodes(self) -> list[str]:
@@ -67,7 +69,9 @@ class Circuit(Result):
         """Each `edge`, its `score` and, for an estimate, the `pos` of its largest effect."""
         table = pd.DataFrame({"edge": self.edges}, dtype=str)
         table["score"] = [self._scores.get(edge, math.nan) for edge in self.edges]
-        return table.assign(pos=table["edge"].map(self._peaks)) if self._peaks else table
+        if self._peaks:
+            table["pos"] = table["edge"].map(self._peaks)
+        return with_words(table, self._words)
 
     @property
     def caption(self) -> str:

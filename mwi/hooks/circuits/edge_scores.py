@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mwi import stats
 from mwi.hooks.circuits.circuit import Circuit
+from mwi.hooks.circuits.effects import with_words
 from mwi.hooks.circuits.graph import Graph, node_of
 from mwi.results import Panel, Result
 
@@ -52,6 +53,7 @@ class EdgeScores(Result):
     _by_pos: tuple[Sequence[Any], Float[Tensor, "#game pos edge"]] | None = None
     _peaks: list[int] | None = None
     _exact: Callable[[list[int]], Float[Tensor, "#game 1 edge"]] | None = None
+    _words: Mapping[int, str] = field(default_factory=dict)
 
     @cached_property
     def df(self) -> pd.DataFrame:
@@ -59,7 +61,8 @@ class EdgeScores(Result):
         values, axes = self.by_game, {"edge": self.edges}
         if self._by_pos:
             values, axes = self._by_pos[1].mT, axes | {"pos": [*self._by_pos[0]]}
-        return stats.plain_means(values.flatten(1).numpy(), axes).rename(columns={"value": "score"})
+        table = stats.plain_means(values.flatten(1).numpy(), axes)
+        return with_words(table.rename(columns={"value": "score"}), self._words)
 
     def top(self, n: int, *, signed: bool = True, greedy: bool = False) -> Circuit:
         """Choose the best edges, and return them as a `Circuit`.
@@ -88,9 +91,8 @@ class EdgeScores(Result):
         scores, ranks = (
             dict(zip(self.edges, x.tolist(), strict=True)) for x in (self._scores, worth)
         )
-        return Circuit(
-            [self.edges[i] for i in chosen], f"chosen {how}", self._graph, scores, peaks, ranks
-        )
+        edges = [self.edges[i] for i in chosen]
+        return Circuit(edges, f"chosen {how}", self._graph, scores, peaks, ranks, self._words)
 
     def error(self, n: int = 100, *, seed: int = 0) -> dict[str, float]:
         """Measure how far these scores are from exact ones, by patching a sample of the edges.

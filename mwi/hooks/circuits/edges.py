@@ -22,6 +22,7 @@ from mwi.hooks.circuits.pairs import Pairs
 from mwi.hooks.circuits.sweep_grid import Span, Where, spans_of
 from mwi.hooks.core.metrics import Metric, MetricFunction, Values, count_aloud
 from mwi.hooks.engine.transformer import Transformer
+from mwi.inputs import tokenizing
 from mwi.inputs.batches import Batch
 from mwi.inputs.prompts import Prompts
 
@@ -121,6 +122,7 @@ def patch_edges(
         (axes["pos"], scores[:, 1:]) if axes else None,
         peaks,
         partial(exact, engine, measure, pairs, spans=spans[:1]),
+        tokenizing.by_place(model, text),
     )
 
 

@@ -16,6 +16,13 @@ from mwi import results, stats
 from mwi.results import Panel, Result
 
 
+def with_words(table: pd.DataFrame, words: Mapping[int, str]) -> pd.DataFrame:
+    """With a last column `token`, where the table has positions and their tokens are known."""
+    if "pos" not in table or not table["pos"].isin(words).any():
+        return table
+    return table.assign(token=table["pos"].map(words))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Effects(Result):
     """The metric after each edit of a sweep. `patch`, `ablate` and `path_patch` return it.
@@ -49,6 +56,7 @@ class Effects(Result):
     method: str = "exact"
     _has_gap: bool = False
     """Whether the two runs differ on the metric by more than noise."""
+    _words: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def before(self) -> float:
@@ -77,7 +85,7 @@ class Effects(Result):
         if "." in (first := table.columns[0]):  # such as layer.head
             parts = table[first].str.split(".", expand=True).astype(int)
             table = pd.concat([parts.set_axis(first.split("."), axis=1), table], axis=1)
-        return table
+        return with_words(table, self._words)
 
     def error(self, exact: Effects) -> dict[str, float]:
         """Measure how far an estimate, such as attribution patching's, is from the exact effects.

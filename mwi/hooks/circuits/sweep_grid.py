@@ -18,7 +18,7 @@ from mwi.hooks.access.hooking import require_editable
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.core import capture
 from mwi.hooks.core.units import units_by_layer
-from mwi.inputs import positions
+from mwi.inputs import positions, tokenizing
 from mwi.inputs.batches import Batch
 from mwi.inputs.positions import Positions
 from mwi.inputs.prompts import Prompts
@@ -67,6 +67,7 @@ class Grid:
     bytes_per_token: int
     """Of one point's activations."""
     unit_names: dict[str, str]
+    words: dict[int, str]
 
     @property
     def points(self) -> list[Point]:
@@ -137,6 +138,7 @@ class Grid:
             spans,
             max(each[0, 0].nbytes for each in acts),
             sites.unit_names(model),
+            tokenizing.by_place(model, text) if "pos" in axes else {},
         )
 
 

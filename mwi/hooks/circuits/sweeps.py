@@ -247,6 +247,7 @@ def effects(
         grid.unit_names,
         method,
         source is not None and stats.differ(source.numpy(), before.numpy()),
+        grid.words,
     )
 
 

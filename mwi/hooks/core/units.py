@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mwi import inputs
 from mwi.hooks.access import sites
 from mwi.hooks.access.anatomy import Layer, anatomy_of
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.core.dictionaries import Dictionary
 from mwi.hooks.engine.block import precise
 from mwi.hooks.engine.transformer import Transformer
-from mwi.inputs.batches import Batch
-from mwi.inputs.prompts import Prompts
+from mwi.worlds.base import FIT_SEED
 
-_HOPELESS = -25  # as a log-probability
+_SAMPLED_GAMES = 200
 
 
 def units_at(model: Hookable, layer: int | None, site: str | None, dictionary: Any) -> Point:
@@ -84,13 +85,15 @@ def to_logits(model: Hookable, written: Float[Tensor, " d"]) -> Float[Tensor, " 
     return Transformer(anatomy, []).to_logits(written).cpu()
 
 
-def live_tokens(model: Hookable, text: Prompts) -> Int[Tensor, " n"]:
-    """The tokens that the model might predict somewhere in the longest game.
+def live_tokens(model: Hookable) -> Int[Tensor, " n"]:
+    """The tokens that can come next: in a world, those that occur in its games.
 
     One that never occurs has a very low logit, and what a unit adds to that changes nothing.
     """
-    best = precise(Batch.longest(text).run(model)[0]).log_softmax(-1).amax(0)
-    return (best > _HOPELESS).nonzero()[:, 0].cpu()
+    if (world := inputs.world_of(model)) is None:
+        return torch.arange(inputs.vocab_size(model) or 0)
+    games = world.sample(_SAMPLED_GAMES, FIT_SEED)
+    return torch.from_numpy(np.unique(games.tokens[:, 1:][games.mask[:, 1:]])).long()
 
 
 def _read(parts: Layer | None, point: Point, w: Tensor | None) -> Tensor | None:

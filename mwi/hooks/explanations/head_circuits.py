@@ -50,7 +50,7 @@ def in_tokens(model: Hookable, engine: Transformer, seen: list[Seen]) -> Iterato
 
     (tokens, attention), values, rows = torch.cat(sources).T, torch.cat(written), []
     shares = pd.Series(attention / attention.sum()).groupby(tokens.long().numpy()).sum()
-    output, live = _output(seen[0]), live_tokens(model, seen[0].batch.text)
+    output, live = _output(seen[0]), live_tokens(model)
     for token, share in shares.nlargest(_LISTED).items():
         raised = engine.to_logits((values[tokens == token].mean(0) - values.mean(0)) @ output)
         order = live[raised.cpu()[live].argsort(descending=True)].tolist()

@@ -114,7 +114,7 @@ def trace(
         game: One game or prompt of up to 256 tokens, in any form that `prompts` takes.
         token: The next token to explain, as a word or a number. The default is the likeliest.
         against: One token or several, whose mean logit is subtracted. The default is all the
-            others, each weighed by its probability.
+            others, but for any that never occur in the model's world.
         pos: The position at which the prediction is made. The default is the last.
         dictionaries: A dict from layers to transcoders or sparse autoencoders, or a list of ones
             that name their own sites. Their latents are then the nodes, in place of the neurons.
@@ -139,8 +139,8 @@ def trace(
         raise ValueError(f"top is {top!r}; it must be a whole number from 1 to {_MOST_KEPT}")
     text, units = _up_to(model, game, pos), units_by_layer(model, dictionaries)
     engine, batch = engine_of(model, text, "a graph"), Batch.longest(text)
-    logits = precise(batch.run(model)[0, -1])
-    chosen, weights = _lead_of(model, logits, token, against)
+    logits, live = precise(batch.run(model)[0, -1]), live_tokens(model)
+    chosen, weights = _lead_of(model, logits, token, against, live)
     with torch.enable_grad(), OrdinaryTensors():
         run = LinearRun(engine, batch.tokens.to(inputs.device(model)), units)
         if not close(run.logits.detach().to(engine.anatomy.like), logits.to(engine.anatomy.like)):
@@ -154,7 +154,6 @@ def trace(
         edges = _edges(run, slopes, lead, kept, output := f"logit of {names[-1]!r}")
 
     known = {each.site: each.df for each in ([rules] if isinstance(rules, Rules) else rules)}
-    live = live_tokens(model, text)
     kept["about"] = [
         _about(model, units[row.layer], row, known, live) if row.is_unit else ""
         for row in kept.itertuples()
@@ -174,16 +173,15 @@ def trace(
 
 
 def _lead_of(
-    model: Hookable, logits: Float[Tensor, " vocab"], token: Any, against: Any
+    model: Hookable, logits: Float[Tensor, " vocab"], token: Any, against: Any, live: Tensor
 ) -> tuple[int, Float[Tensor, " vocab"]]:
     """The token, and the weights on the logits whose sum is its lead."""
     wanted = logits.argmax(0, True) if token is None else tokens_of(model, token)
     if len(wanted) != 1:
         raise ValueError(f"a graph explains one token, and token= names {len(wanted)}")
     own = torch.arange(len(logits), device=logits.device) == int(wanted)
-    if against is None:
-        return int(wanted), own.to(logits) - logits.masked_fill(own, -torch.inf).softmax(0)
-    others = torch.zeros_like(own).index_fill(0, tokens_of(model, against).to(own.device), True)
+    named = live[live != int(wanted)] if against is None else tokens_of(model, against)
+    others = torch.zeros_like(own).index_fill(0, named.to(own.device), True)
     if (others & own).any():
         raise ValueError("against= holds the token itself; name only other tokens")
     return int(wanted), own.to(logits) - others / others.sum()

@@ -109,7 +109,7 @@ def neuron(
     w_in, w_out = unit_weights(model, point, index)
     panels = [_top(model, text, values, top)]
     if w_out is not None and (raised := to_logits(model, w_out)) is not None:
-        panels.append(_unembedding(model, raised, live_tokens(model, text)))
+        panels.append(_unembedding(model, raised, live_tokens(model)))
     if probe is not None:
         if w_in is None or w_out is None:
             raise ValueError("this unit's weights in the stream are not known, so no probe applies")
