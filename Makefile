@@ -34,7 +34,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 site: $(VENV)/.dev
-	$(BIN)/mkdocs build --strict
+	$(BIN)/python -m scripts.build_site
 
 tutorials: $(VENV)/.dev
 	$(BIN)/python scripts/run_tutorials.py

@@ -11,9 +11,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from mwi.store import Format
+from mwi.viz.progress import Bar
 
 SNAPSHOT_FILE = "resume.safetensors"
 _LOCK_FILE = ".lock"
@@ -81,7 +81,7 @@ class RunFolder:
             own.unlink(missing_ok=True)
 
 
-def progress_bar(title: str, total: int, done: int, **options: Any) -> tqdm:
+def progress_bar(title: str, total: int, done: int, **options: Any) -> Bar:
     title = f"{title}, resuming" if done else title
     seconds = 1 if os.isatty(2) else 5
-    return tqdm(desc=title, total=total, initial=done, mininterval=seconds, **options)
+    return Bar(desc=title, total=total, initial=done, mininterval=seconds, **options)
