@@ -53,7 +53,7 @@ class CircuitPanel:
         return Edit(ablate_edges(self._model, off, other, replacement=kind), code, words)
 
     def written(
-        self, mlp_out: Float[Tensor, " d"], among: Int[np.ndarray, " token"] | None
+        self, mlp_out: Float[Tensor, " d"], among: Int[np.ndarray, " token"]
     ) -> Float[np.ndarray, " vocab"]:
         """What an MLP adds directly to the logits `among` these, as a share of the most.
 
@@ -62,9 +62,8 @@ class CircuitPanel:
         """
         with torch.no_grad():
             added = self._transformer.to_logits(mlp_out).cpu().numpy()
-        chosen = slice(None) if among is None else among
         shares = np.zeros_like(added)
-        shares[chosen] = added[chosen] - added[chosen].mean()
+        shares[among] = added[among] - added[among].mean()
         return shares / (abs(shares).max() or 1)
 
     def panel(

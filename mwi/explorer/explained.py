@@ -148,8 +148,8 @@ class Explained(Tokens):
                 for t, name in zip(likely, self._names(likely), strict=True)
             ]
             chosen = likely.index(token) if (token := self.settings["explain"]) in likely else None
-            hint = "Click a predicted token to see how it comes about."
-            panels.insert(1, tokens("likely", hint, names, [], now=chosen))
+            hint, about = "Click one to explain it.", "These are the likeliest next tokens."
+            panels.insert(1, tokens("likely", hint, names, [], now=chosen, about=about))
         return panels
 
     def _graph_panels(self, run: Run, *, charted: bool = True) -> list[Panel]:
@@ -175,7 +175,7 @@ class Explained(Tokens):
         return panels
 
     def _compared(self) -> str:
-        return "The lead is over the other tokens, each weighed by its probability."
+        return "The lead is over the mean of the other tokens that are ever played."
 
     def _neurons(self, run: Run, graph: Trace | None) -> Panel:
         layer, chosen = self.settings["neurons"], None

@@ -32,14 +32,13 @@ def moved_by(
     model: Hookable,
     point: Point,
     neuron: Any,
-    among: Int[np.ndarray, " token"] | None,
+    among: Int[np.ndarray, " token"],
     names: Namer,
 ) -> str:
     """What a neuron does directly to the logits `among` these, at its present activation."""
     written = unit_weights(model, point, neuron.unit)[1]
     if written is None or (added := to_logits(model, written)) is None:
         return ""
-    among = np.arange(len(added)) if among is None else among
     order = among[np.argsort(-neuron.activation * added.detach().numpy()[among])].tolist()
     ends = (", ".join(map(repr, names(end))) for end in (order[:2], order[:-3:-1]))
     return "raises {}; lowers {}".format(*ends)

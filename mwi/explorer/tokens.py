@@ -41,6 +41,7 @@ from mwi.explorer.view import (
 from mwi.hooks.access import sites
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.core import edits
+from mwi.hooks.core.units import live_tokens
 from mwi.hooks.probes.probe import Probe
 from mwi.hooks.probes.stored import load_probe
 from mwi.hooks.probes.training import train_probe
@@ -53,7 +54,7 @@ from mwi.worlds import registry
 from mwi.worlds.base import FIT_SEED, Episodes
 
 _SHOWN_TOKENS, _NAMED_CHANGES = 8, 3
-_FIT_TOKENS, _SAMPLED_GAMES = 12_000, 200
+_FIT_TOKENS = 12_000
 _UNCHANGED = {"scale": 1.0, "steer": 0.0}
 
 
@@ -384,22 +385,17 @@ class Tokens(View):
 
     @cached_property
     def _played(self) -> Int[np.ndarray, " token"]:
-        assert self.world is not None
-        games = self.world.sample(_SAMPLED_GAMES, FIT_SEED)
-        return np.unique(games.tokens[games.mask])
+        return live_tokens(self.model).numpy()
 
-    def _playable(self) -> Int[np.ndarray, " token"] | None:
-        """The tokens that a logit is fairly compared with. Without a world, None stands for all."""
-        return self._played if self.world else None
+    def _playable(self) -> Int[np.ndarray, " token"]:
+        """The tokens that a logit is fairly compared with."""
+        return self._played
 
     def _names(self, tokens: list[int]) -> list[str]:
-        if self.world:
-            vocab = self.world.vocab
-            return [labels.visible(vocab[t]) if t < len(vocab) else str(t) for t in tokens]
-        names = tokenizing.names(self.model, tokens)
-        tokenizer = getattr(self.model, "tokenizer", None)
-        pieces = tokenizer.convert_ids_to_tokens(tokens) if tokenizer else names
-        return [*map(labels.visible, names, pieces)]
+        if not self.world:
+            return tokenizing.names(self.model, tokens)
+        vocab = self.world.vocab  # which the model may not know of
+        return [labels.visible(vocab[t]) if t < len(vocab) else str(t) for t in tokens]
 
     def _line_names(self) -> list[str]:
         return self._names(self.line)

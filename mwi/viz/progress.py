@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -30,3 +32,14 @@ class Bar(tqdm):
         else:
             self._output.update(line, raw=True, metadata={"progress": True})
         return True
+
+
+@contextmanager
+def drawing_for(*modules: str) -> Iterator[None]:
+    """Inside the block, these modules of another library make a `Bar` where they call `tqdm`."""
+    from unittest.mock import patch
+
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(patch(f"{module}.tqdm", Bar, create=True))
+        yield
