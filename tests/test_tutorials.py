@@ -18,7 +18,7 @@ CAPS = {
     "mwi.explain_neurons": {"games": 60},
     "mwi.score_dictionary": {"games": 40},
     "mwi.score_edits": {"n": 8},
-    "mwi.study": {"n": 8},
+    "mwi.study": {"n": 12},
     "mwi.train_model": {"steps": 12},
     "mwi.train_sae": {"samples": 20_000},
     "mwi.worlds.othello.world.Othello.pairs": {"n": 16},
