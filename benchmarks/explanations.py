@@ -45,7 +45,7 @@ def rules():
     ]
     print(
         f"mwi {ours:.1f} CPU s; scikit-learn {theirs:.0f}, from every {EVERY}th neuron; "
-        f"{theirs / ours:.0f} times; R² differs by at most {(errors[0] - errors[1]).abs().max():.0e}"
+        f"{theirs / ours:.0f} times; R² within {(errors[0] - errors[1]).abs().max():.0e}"
     )
 
 

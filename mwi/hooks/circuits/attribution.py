@@ -11,7 +11,7 @@ from torch import Tensor
 from mwi.hooks.access.hooking import hooked
 from mwi.hooks.access.sites import Point
 from mwi.hooks.circuits.effects import Effects
-from mwi.hooks.circuits.sweeps import Run, Sources, effects, source_of
+from mwi.hooks.circuits.sweeps import Run, Sources, effects, source_metric, source_of
 from mwi.hooks.core.edits import precise
 from mwi.hooks.core.gradients import OrdinaryTensors
 from mwi.hooks.core.metrics import require_finite_gradient, require_gradient
@@ -20,10 +20,7 @@ from mwi.inputs.batches import Batch, with_progress
 
 def attribute(run: Run, sources: Sources) -> Effects:
     """It leaves no `.grad` on the model."""
-    metric, grid, source = run.metric, run.grid, sources.metric
-    if sources.measured:
-        donors = (source_of(run, sources, batch, [], True)[0] for batch in metric.batches)
-        source = metric.baseline(output for output in donors if output is not None)
+    metric, grid, source = run.metric, run.grid, source_metric(run, sources)
     outputs = [metric.output(batch) for batch in metric.batches]
     before = metric.baseline(outputs)
     with OrdinaryTensors():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -50,6 +50,7 @@ def patch(
     neurons: Units | None = None,
     site: str | None = None,
     dictionary: Any = None,
+    together: bool = False,
 ) -> Effects:
     """Activation patching: measure how much each component of a model matters to `metric`.
 
@@ -80,6 +81,7 @@ def patch(
         site: The site whose heads or neurons are meant, such as `"q"`, in place of their outputs.
         dictionary: A sparse autoencoder or a transcoder, or a dict of them by layer. Its latents
             then stand for the neurons, and what it does not rebuild is left as it is.
+        together: Patch all the cells in one run, and not each in turn.
 
     Returns:
         `Effects`, whose `values` has the axes `[layer, pos, head]`, or those of them that are
@@ -95,7 +97,7 @@ def patch(
 
     Guide: [patching](patching.md).
     """
-    require_one_of(method, _METHODS, "method")
+    measure = _method(method, together)
     pairs = Pairs.of(model, clean, corrupt, direction, pos)
     grid = Grid.of(
         model,
@@ -110,7 +112,7 @@ def patch(
         dictionary=dictionary,
     )
     run = run_for(Metric(model, pairs.text, metric), grid)
-    return _METHODS[method](run, Sources.of(model, pairs, metric))
+    return measure(run, Sources.of(model, pairs, metric))
 
 
 @tool
@@ -166,9 +168,7 @@ def ablate(
     Guide: [ablation](patching.md#ablation).
     """
     require_one_of(kind, _ABLATIONS, "kind of ablation")
-    require_one_of(method, _METHODS, "method")
-    if together and method != "exact":
-        raise ValueError("together=True takes one run, so it needs no estimate; leave out method=")
+    measure = _method(method, together)
     text = prompts.whole(model, games)
     pool = (text if reference is None else prompts.fitted(model, reference))._right_padded()
     grid = Grid.of(
@@ -190,9 +190,14 @@ def ablate(
         sources = _means(model, pool, grid.points)
     else:
         sources = Sources(_resampled(text, pool, seed))
-    if together:
-        return sweeps.together(Run(Metric(model, text, metric), grid), sources)
-    return _METHODS[method](run_for(Metric(model, text, metric), grid), sources)
+    return measure(run_for(Metric(model, text, metric), grid), sources)
+
+
+def _method(name: str, together: bool) -> Callable[[Run, Sources], Effects]:
+    require_one_of(name, _METHODS, "method")
+    if together and name != "exact":
+        raise ValueError("together=True takes one run, so it needs no estimate; leave out method=")
+    return sweeps.together if together else _METHODS[name]
 
 
 def _require_others(text: Prompts, pool: Prompts, grid: Grid) -> None:

@@ -215,6 +215,7 @@ def together(run: Run, sources: Sources) -> Effects:
     """One run with every cell edited at once."""
     metric, grid = run.metric, run.grid
     before = metric.baseline(map(metric.output, metric.batches))
+    source = source_metric(run, sources)
 
     def edit(batch: Batch, point: Point, new: Tensor, acts: Tensor) -> Tensor:
         chosen = torch.zeros_like(acts, dtype=torch.bool)
@@ -231,7 +232,7 @@ def together(run: Run, sources: Sources) -> Effects:
             return metric.output(batch)
 
     one = replace(grid, axes={"cells together": [len(grid.cells)]})
-    return effects(one, metric(map(output, metric.batches))[:, None], before, None)
+    return effects(one, metric(map(output, metric.batches))[:, None], before, source)
 
 
 def effects(
@@ -249,6 +250,13 @@ def effects(
         source is not None and stats.differ(source.numpy(), before.numpy()),
         grid.words,
     )
+
+
+def source_metric(run: Run, sources: Sources) -> Values | None:
+    if not sources.measured:
+        return sources.metric
+    donors = (source_of(run, sources, batch, [], True)[0] for batch in run.metric.batches)
+    return run.metric.baseline(output for output in donors if output is not None)
 
 
 def source_of(
