@@ -148,8 +148,8 @@ class Explained(Tokens):
                 for t, name in zip(likely, self._names(likely), strict=True)
             ]
             chosen = likely.index(token) if (token := self.settings["explain"]) in likely else None
-            hint = "Click a predicted token to see how it comes about."
-            panels.insert(1, tokens("likely", hint, names, [], now=chosen))
+            hint, about = "Click one to explain it.", "These are the likeliest next tokens."
+            panels.insert(1, tokens("likely", hint, names, [], now=chosen, about=about))
         return panels
 
     def _graph_panels(self, run: Run, *, charted: bool = True) -> list[Panel]:
@@ -166,7 +166,7 @@ class Explained(Tokens):
             ]
             names = self._names([token])[0], self._line_names()
             panel = graph_panel(graph, *names, abouts, self.settings["row"])
-            panel["about"] = f"{self._compared()} {panel['about']}"
+            panel["about"] = f"{panel['about']} {self._compared()}"
             if run.changes:
                 panel["about"] += " This graph is of the model without your changes."
             panels.insert(0, panel)
@@ -175,7 +175,7 @@ class Explained(Tokens):
         return panels
 
     def _compared(self) -> str:
-        return "Its lead is over the other tokens, each weighed by its probability."
+        return "The lead is over the mean of the other tokens that are ever played."
 
     def _neurons(self, run: Run, graph: Trace | None) -> Panel:
         layer, chosen = self.settings["neurons"], None
