@@ -236,7 +236,8 @@ def rows(rules: ModuleType, task: Stored, entries: Mapping[str, Entry]) -> Itera
                 problem = _described(error)
             finally:
                 torch.set_grad_enabled(gradients)
-        yield table.assign(task=task.name, method=name, role=entry.role, problem=problem, **cost)
+        role = entry.roles.get(task.name, entry.role)
+        yield table.assign(task=task.name, method=name, role=role, problem=problem, **cost)
 
 
 def ordered(track: str, tasks: list[str], tables: list[pd.DataFrame]) -> Scoreboard:

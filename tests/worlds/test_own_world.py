@@ -203,3 +203,20 @@ def test_a_bad_registration_is_refused(name, factory, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mwi.register_world(name, factory)
     assert not registry.registered
+
+
+def test_a_reader_that_takes_only_a_path_serves_the_commands(tmp_path, monkeypatch, capsys):
+    class Logged(Dial):
+        def read(self, path):
+            return self.from_tokens(path.read_text().splitlines())
+
+    monkeypatch.setattr(registry, "registered", {})
+    mwi.register_world("logged", Logged)
+    lines = (" ".join(Dial.vocab[token] for token in game) for game in GAMES.tokens)
+    (tmp_path / "games.txt").write_text("\n".join(lines))
+    train = ["train", "logged", "--preset=tiny", "--steps=2", f"--games={tmp_path}/games.txt"]
+    assert main([*train, f"--out={tmp_path}/model"]) == 0
+    assert "given games" in mwi.load(tmp_path / "model").card["notes"][0]
+    with pytest.raises(SystemExit, match="2"):
+        main([*train, "--skip-invalid", f"--out={tmp_path}/other"])
+    assert "--skip-invalid does not go with files of logged" in capsys.readouterr().err

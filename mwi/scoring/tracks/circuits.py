@@ -139,3 +139,11 @@ BUILT_IN = {
     "exact": Entry(partial(_patched, "exact")),
     "exact, on the scoring pairs": Entry(partial(_patched, "exact"), "ceiling", SCORING),
 }
+METHODS = {
+    "random": "gives each edge a random score",
+    "EAP": "is edge attribution patching, which estimates each edge's effect from one gradient",
+    "EAP-IG": "is EAP with integrated gradients, averaged along the way from the "
+    "corrupt input to the clean one",
+    "exact": "patches each edge alone, and measures the change in the metric",
+    "exact, on the scoring pairs": "does that on the very pairs that are scored",
+}

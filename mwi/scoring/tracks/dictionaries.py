@@ -123,3 +123,12 @@ BUILT_IN = {
     "SAE": Entry(_sae),
     "probe": Entry(_probe, "ceiling"),
 }
+METHODS = {
+    "always on": "is one unit that is always active",
+    "random": "takes 1,024 random directions as units",
+    "SAE, untrained model": "is a sparse autoencoder of a model with random weights",
+    "PCA": "takes each principal component, and its negative, as units",
+    "neurons": "takes the layer's own MLP neurons",
+    "SAE": "is a sparse autoencoder with an L1 penalty",
+    "probe": "is a logistic probe, which is shown the label",
+}

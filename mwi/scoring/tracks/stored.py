@@ -32,6 +32,8 @@ class Entry(NamedTuple):
     split: str = FITTING
     """Only a ceiling is shown the other."""
     untrained: bool = False
+    roles: Mapping[str, str] = {}
+    """Its role on those tasks, by name, where it has another."""
 
 
 @dataclass(frozen=True, eq=False)

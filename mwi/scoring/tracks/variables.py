@@ -162,12 +162,29 @@ def _permuted(task: VariableTask) -> Subspace:
     return _das(replace(task, target=task.target[order]))
 
 
+def _random(task: VariableTask) -> Basis:
+    return random_basis(_sources(task).shape[1], task.k, 0)
+
+
+# Poker has so few actions that any swap which changes the action is often right by luck.
 BUILT_IN = {
-    "random": Entry(lambda task: random_basis(_sources(task).shape[1], task.k, 0), "floor"),
-    "DAS, permuted targets": Entry(_permuted, "control"),
+    "random": Entry(_random, "floor", roles={"equity": "control"}),
+    "DAS, permuted targets": Entry(_permuted, "control", roles={"equity": "floor"}),
     "DAS, untrained model": Entry(_das, "control", untrained=True),
     "probe": Entry(_probe),
     "difference of means": Entry(_means),
     "DAS": Entry(_das),
     "DAS, on the scoring pairs": Entry(_das, "ceiling", SCORING),
+}
+METHODS = {
+    "random": "takes random directions",
+    "DAS, permuted targets": "is DAS given each pair another's target. It is the floor of "
+    "equity, where few actions make many swaps right by luck",
+    "DAS, untrained model": "is DAS on a model with random weights",
+    "probe": "takes the directions of a linear probe for the variable",
+    "difference of means": "takes the directions between the mean activations of the "
+    "variable's values",
+    "DAS": "is distributed alignment search, which learns the subspace by "
+    "gradient descent on the swap's result",
+    "DAS, on the scoring pairs": "is DAS fitted to the very pairs that are scored",
 }

@@ -17,6 +17,7 @@ CONTROLS = {
     "random": "a frozen random network",
 }
 _FAIR_HOLD = "input at its mean"
+_NEGLIGIBLE = 0.01
 
 
 def of(study: Study) -> dict[str, Any]:
@@ -72,22 +73,41 @@ def _cases(tables: dict[str, pd.DataFrame], grid: str, word: str) -> list[dict[s
         paper = networks.SYSTEMS.get(name)
         about = f"{name} is a {paper['family']} model, from {paper['paper']}. " if paper else ""
         about += f"The task is to {CARDS[task].about}. " if task in CARDS else ""
+        random, best = rows["random"].mean(), returns.loc[task]["value"].max()
+        lead = abs(best - random)  # one scale for all the task's agents, however little each learnt
         found.append(
             {
                 "network": name,
                 "task": f"{task}, {word}{rows['steps'].max():,.0f} steps",
-                "about": f"{about}A random policy's return is {rows['random'].mean():,.0f}.",
-                "returns": _bars([arms[arm] for arm in rows.index], rows),
-                "genes": _bars(labels, genes),
+                "about": f"{about}A random policy's return is {random:,.0f}.",
+                "random": random,
+                "warning": _warning(rows.loc[name], genes, lead),
+                "returns": _chart([arms[arm] for arm in rows.index], rows, random, best),
+                "genes": _chart(labels, genes, 0, lead),
             }
         )
     return found
 
 
-def _bars(names: list[str], rows: pd.DataFrame) -> dict[str, list[Any]]:
+def _warning(agent: pd.Series, genes: pd.DataFrame, lead: float) -> str:
+    if genes["value"].max() < _NEGLIGIBLE * lead:
+        return (
+            f"No knock-out costs even {_NEGLIGIBLE:.0%} of the best agent's lead over a random "
+            "policy, as happens when an agent never learnt the task. The genes' order says nothing."
+        )
+    if min(agent["value"], agent["low"]) <= agent["random"]:
+        return "This agent is not clear of a random policy, so read its knock-outs with care."
+    return ""
+
+
+def _chart(names: list[str], rows: pd.DataFrame, *spanned: float) -> dict[str, list[Any]]:
+    """Values with their intervals, on an axis that also takes in the `spanned` numbers."""
+    ends = pd.concat([rows["value"], rows["low"], rows["high"], pd.Series(spanned)])
+    margin = 0.04 * (ends.max() - ends.min())
     spread = {"above": rows["high"] - rows["value"], "below": rows["value"] - rows["low"]}
     numbers = {
         key: column.fillna(0).tolist()
         for key, column in (spread | {"value": rows["value"]}).items()
     }
-    return {"names": [*map(theme.as_text, names)], **numbers}
+    axis = [ends.min() - margin, ends.max() + margin]
+    return {"names": [*map(theme.as_text, names)], "range": axis, **numbers}

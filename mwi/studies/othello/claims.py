@@ -184,7 +184,7 @@ CLAIMS = [
 
 _CONTROLS = {
     ("quality", "overall"): ("overall", "metric == 'alpha' and games == 'untrained model'"),
-    ("boards", "best"): ("best", "metric == 'majority class'"),
+    ("boards", "best"): ("accuracy", "probe == 'untrained model, classic'"),
     ("geometry", "similarity"): ("similarity", "arm == 'random rows, aligned'"),
     ("cross-probes", "removed"): ("removed", "arm == 'random direction'"),
     ("iago", "early layers"): ("best", "arm == 'random rotation'"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from mwi import inputs, stats
 from mwi.evaluation import evaluate
@@ -22,11 +23,11 @@ from mwi.studies.poker.updating import strength
 from mwi.worlds.base import FIT_SEED, Episodes, Target
 from mwi.worlds.poker import vocab
 from mwi.worlds.poker.io import writing
-from mwi.worlds.poker.observer import N_BUCKETS
-from mwi.worlds.poker.world import Hands, Holdem
+from mwi.worlds.poker.observer import N_BUCKETS, observe
+from mwi.worlds.poker.world import BUCKETS, Hands, Holdem
 
 PROBE_HANDS = 2400
-_LABELS = {"equity": ("equity", {}), "belief": ("belief_buckets", {"multiway": True})}
+_LABELS = ("equity", "belief")
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,8 +104,14 @@ def _revealed(model: Hookable, found: Decoded, hands: Episodes) -> pd.DataFrame 
 
 
 def _at_actions(label: str, hands: Episodes) -> Cases:
-    name, options = _LABELS[label]
-    return Cases.of(hands, name, everywhere=True, **options).only(vocab.is_actor(hands.tokens))
+    target = _belief(hands) if label == "belief" else hands.target(label, everywhere=True)
+    return Cases(hands, target).only(vocab.is_actor(hands.tokens))
+
+
+def _belief(hands: Episodes) -> Target:
+    """About the rival whose turn it is. At the hero's, about the last one that is still in."""
+    found = observe(hands.tokens * hands.mask, N_BUCKETS, still_in=True)[1]
+    return Target(found, ~np.isnan(found[..., 0]), "distributions", BUCKETS)
 
 
 def _sampled(label: str, n: int, seed: int) -> Cases:
@@ -147,18 +154,8 @@ def _actions(
         for label, guess in guesses.items():
             guess[~np.isnan(equity)] = decoded[label].readers["linear", MODEL].read(acts)
 
-    beliefs = {
-        "true": hand.labels("belief_buckets", multiway=True)[0, at],
-        "decoded": guesses["belief"],
-    }
+    beliefs = {"true": _belief(hand).values[0, at], "decoded": guesses["belief"]}
     dealt = (vocab.is_card(tokens) | (tokens == vocab.MUCK)).nonzero()[0][2:]
-    rival, rivals = "P2" if tokens[2] == vocab.AT1 else "P1", list[str | None]()
-    for row, pos in enumerate(at):  # the belief is about the rival last named, unless it has folded
-        rival = rival if words[pos] == "ME" else words[pos]
-        folded = ((words[at] == rival) & (words[at + 1] == "FOLD"))[:row].any()
-        rivals.append(None if folded else rival)
-        for belief in beliefs.values() if folded else ():
-            belief[row] = np.nan
     table = pd.DataFrame(
         {
             "street": np.take(vocab.STREETS, vocab.streets(tokens)[at]),
@@ -168,12 +165,25 @@ def _actions(
             "token": words[at + 1],
             "true_equity": equity,
             "decoded_equity": guesses["equity"].clip(0, 1),
-            "rival": pd.Series(rivals, dtype="string"),
+            "rival": pd.Series([*_rivals(tokens, at)], dtype="string"),
             "true_strength": strength(beliefs["true"]),
             "decoded_strength": strength(beliefs["decoded"]),
         }
     )
     return table, beliefs
+
+
+def _rivals(tokens: Int[np.ndarray, " pos"], turns: Int[np.ndarray, " action"]) -> Iterator[str]:
+    """Whom `_belief` is about, at each turn."""
+    hero = tokens[2] - vocab.AT1
+    still_in = [seat for seat in range(tokens[0] - vocab.N2 + 2) if seat != hero]
+    rival = still_in[0]
+    for pos in turns:
+        rival = rival if tokens[pos] == vocab.ME else tokens[pos] - vocab.P1
+        yield f"P{rival + 1}"
+        if tokens[pos] != vocab.ME and tokens[pos + 1] == vocab.TOKEN["FOLD"]:
+            folded, rival = rival, still_in[still_in.index(rival) - 1]
+            still_in.remove(folded)
 
 
 def _as_written(hand: Hands) -> list[str]:

@@ -20,18 +20,24 @@ N_BUCKETS = 8
 
 
 def observe(
-    tokens: Int[np.ndarray, "game pos"], width: int = 0, *, naive: bool = False, shift: int = 0
+    tokens: Int[np.ndarray, "game pos"],
+    width: int = 0,
+    *,
+    naive: bool = False,
+    shift: int = 0,
+    still_in: bool = False,
 ) -> tuple[Float[np.ndarray, "game pos vocab"], Float[np.ndarray, "game pos width"]]:
     """The next token's chances, and the belief over `width` buckets or holdings.
 
     The belief is about the rival last named. After a token that the rules forbid, chances are zero
     and beliefs NaN. A `naive` observer learns nothing from the betting, and predicts the hero's
-    actions as it would a rival's. `shift` has the hero play as if that many levels stronger.
+    actions as it would a rival's. `shift` has the hero play as if that many levels stronger. With
+    `still_in`, a rival's fold passes the belief to the nearest one before it that has not folded.
     """
     probs = np.zeros((*tokens.shape, vocab.N_TOKENS), dtype=np.float32)
     beliefs = np.full((*tokens.shape, width), np.nan, dtype=np.float32)
     tokens = np.ascontiguousarray(tokens, np.int64)
-    _observe_all(equity.table(), betting.blank(), tokens, naive, shift, probs, beliefs)
+    _observe_all(equity.table(), betting.blank(), tokens, naive, shift, still_in, probs, beliefs)
     return probs, beliefs
 
 
@@ -42,12 +48,13 @@ def _observe_all(
     tokens: Int[np.ndarray, "game pos"],
     naive: bool,
     shift: int,
+    still_in: bool,
     probs: Float[np.ndarray, "game pos vocab"],
     beliefs: Float[np.ndarray, "game pos width"],
 ) -> None:
     for game in range(len(tokens)):
         if _header(tokens[game], probs[game]):
-            _follow(known, state, tokens[game], naive, shift, probs[game], beliefs[game])
+            _follow(known, state, tokens[game], naive, shift, still_in, probs[game], beliefs[game])
 
 
 @njit()
@@ -69,6 +76,7 @@ def _follow(
     tokens: Int[np.ndarray, " pos"],
     naive: bool,
     shift: int,
+    still_in: bool,
     probs: Float[np.ndarray, "pos vocab"],
     beliefs: Float[np.ndarray, "pos width"],
 ) -> None:
@@ -112,6 +120,8 @@ def _follow(
                 _update(weights[rival], levels, chances[:, token - ACTION].copy())
                 news = True
             betting.act(state, token - ACTION)
+            while still_in and state.n_live > 1 and (rival == hero or not state.live[rival]):
+                rival, news = (rival - 1) % seats, True
 
         if to_deal:
             _next_card(weights, hero, seen, probs[pos])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mwi
-from mwi.studies.poker import revealed
+from mwi.studies.poker import replay, replay_page, revealed
 from mwi.train.gpt import recorded
 from mwi.worlds.poker import narration, vocab
 
@@ -98,3 +98,30 @@ def test_the_pluribus_model_beats_the_table_on_held_out_hands_and_holdem_does_no
         for name in ("holdem-pluribus", "holdem")
     )
     assert real["high"] < 0 < simulated["low"]
+
+
+def test_after_a_fold_the_belief_at_the_heros_turn_is_about_a_rival_who_is_still_in():
+    hand = WORLD.from_tokens("N3 S100 AT2 As Td P3 R100 P1 FOLD ME")
+    last_named = hand.labels("belief_buckets", multiway=True)[0]
+    belief = replay._belief(hand).values[0]
+    np.testing.assert_allclose(belief[9], last_named[6])  # just after seat 3's raise
+    assert np.abs(belief[9] - last_named[9]).sum() > 0.5
+
+
+def test_the_replay_names_the_rival_that_its_belief_is_about():
+    hands, checked = WORLD.sample(300, seed=2), 0
+    beliefs, last_named = replay._belief(hands), hands.labels("belief_buckets", multiway=True)
+    for game, tokens in enumerate(hands.tokens):
+        turns = np.flatnonzero(vocab.is_actor(tokens[None]))
+        for pos, rival in zip(turns, replay._rivals(tokens, turns), strict=True):
+            acted = np.flatnonzero(tokens[:pos] == vocab.TOKEN[rival]) + 1
+            assert vocab.TOKEN["FOLD"] not in tokens[acted]
+            if len(acted) and not vocab.is_card(tokens[acted[-1] : pos]).any():
+                np.testing.assert_allclose(beliefs.values[game, pos], last_named[game, acted[-1]])
+                checked += tokens[pos - 1] == vocab.TOKEN["FOLD"] and tokens[pos] == vocab.ME
+    assert checked > 5
+
+
+def test_the_winner_is_the_seat_with_the_best_cards():
+    words = "N3 S100 AT1 As Td FLOP Jh 7h 2c TURN 3d RIVER 9h SHOW LOSE P2 Jd Js P3 4h 5h END"
+    assert "seat 3 (flush)" in replay_page._best_shown(words.split())
