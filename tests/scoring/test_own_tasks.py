@@ -53,8 +53,9 @@ def test_dictionaries():
     pytest.importorskip("sae_lens")
     games = mwi.world("rrxor").sample(300)
     task = mwi.scoreboard_task("dictionaries", "rrxor", games=games, label="state", layer=2)
-    found = scores(mwi.scoreboard("dictionaries", tasks=task), "reconstruction")
-    assert found["probe"] > found["always on"] + 0.3
+    board = mwi.scoreboard("dictionaries", tasks=task)
+    ceiling = board.df.query("metric == 'reconstruction' and role == 'ceiling'")
+    assert ceiling["low"].item() > scores(board, "reconstruction")[["always on", "random"]].max()
 
 
 def test_no_copy_is_on_both_sides_and_token_0_counts():

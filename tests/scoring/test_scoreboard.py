@@ -82,7 +82,7 @@ def test_dictionaries_the_answer_is_at_the_ceiling_and_shuffled_it_is_at_the_flo
     assert found["answer"] == pytest.approx(found["probe"], abs=0.03)
     assert found[["shuffled", "random", "always on", "SAE, untrained model"]].max() < 0.1
     assert found["SAE"] > found["neurons"] + 0.1
-    scored = stored.read("dictionaries")["board"].split("scoring")["games"].tolist()
+    scored = stored.read("dictionaries")["board"].split("scoring")["games"].tokens.tolist()
     assert not {*map(tuple, scored)} & {*map(tuple, kept["games"].tokens.tolist())}
 
 

@@ -1,5 +1,7 @@
 import shutil
 
+import pytest
+
 import mwi
 from mwi.cli import main
 from mwi.models.catalogue import DATA
@@ -40,3 +42,15 @@ def test_a_version_1_study_opens_whole(request):
     assert (study.name, study.settings["model"]) == ("cross-probes", "classic+delflank")
     assert [len(table) for table in study.tables.values()] == [8, 6, 32]
     assert len(study.plot("error").data) == 4
+
+
+def test_a_study_replaces_a_study_and_no_file_of_another_kind(request, stored):
+    study = mwi.load_study(request.config.rootpath / "tests/fixtures/v1/study.json")
+    for path in (stored / "card.json", stored / "model.safetensors"):
+        before = path.read_bytes()
+        with pytest.raises(ValueError, match="is not replaced"):
+            study.save(path)
+        assert path.read_bytes() == before
+    for _ in range(2):
+        study.save(stored / "study.json")
+    assert mwi.load_study(stored / "study.json").name == study.name

@@ -37,5 +37,5 @@ def test_revealing_games_settle_sooner_and_are_classic_as_often_as_asked():
 
 
 def test_the_preset_needs_both_rule_sets():
-    with pytest.raises(ValueError, match="mixture of classic and nomidflip, not classic-6x6"):
+    with pytest.raises(ValueError, match="variants with the same tokens, not classic-6x6"):
         Batches(RECIPE, mwi.world("classic-6x6"), 0).whole(0)
