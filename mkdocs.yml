@@ -43,6 +43,7 @@ nav:
       - tutorials/7-bring-your-own-world.md
       - tutorials/8-draw-a-circuit-in-gpt-2.md
       - tutorials/9-enter-the-scoreboard.md
+      - tutorials/10-explain-one-move.md
       - tutorials/11-change-one-rule.md
   - How to:
       - explorer.md
@@ -56,6 +57,7 @@ nav:
       - patching.md
       - circuits.md
       - components.md
+      - explanations.md
       - steering.md
       - alignment.md
       - dictionaries.md
