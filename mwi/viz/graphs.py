@@ -98,7 +98,7 @@ def circuit(table: pd.DataFrame, *, title: str) -> go.Figure:
         figure.add_annotation(x=x, y=y, text=theme.as_text(node), font_size=12, **box)
     hidden = {"visible": False, "fixedrange": True}
     figure.update_xaxes(range=[0, WIDTH], **hidden).update_yaxes(range=[height, 0], **hidden)
-    lines_of_title = textwrap.wrap(title, 64)
+    lines_of_title = textwrap.wrap(title, 52)
     text = "<br>".join(map(theme.as_text, lines_of_title))
     heading = {"text": text, "font_size": 14, "x": 0.01, "y": 1, "pad_t": 18, "yanchor": "top"}
     top = 16 + 18 * len(lines_of_title)

@@ -50,20 +50,27 @@ def simplex(table: pd.DataFrame, *, by: str = "arm") -> go.Figure:
     hues = np.array([colorsys.hsv_to_rgb(i / len(names), 1, 230) for i in range(len(names))])
     colours = ["rgb({},{},{})".format(*rgb) for rgb in (first @ hues).clip(0, 255).astype(int)]
     size = 3 if len(np.unique(first, axis=0)) > 200 else 7
+    # A name runs from its corner towards the middle, so that a narrow figure does not cut it off.
+    sides = [
+        f"{'top' if y > 0 else 'bottom'} {'left' if x > 0.1 else 'right' if x < -0.1 else 'center'}"
+        for x, y in polygon
+    ]
+    labels = {"text": names, "mode": "text", "textposition": sides, "textfont_size": 11}
 
     figure = make_subplots(1, len(arms), subplot_titles=[*arms], horizontal_spacing=0.01)
     for column, values in enumerate(arms.values(), start=1):
         (x, y), place = (values @ polygon).T, {"row": 1, "col": column}
-        edge, labels = np.vstack([polygon, polygon[:1]]).T, 1.16 * polygon.T
+        edge = np.vstack([polygon, polygon[:1]]).T
         figure.add_scatter(x=edge[0], y=edge[1], mode="lines", line_color=theme.GRID, **place)
-        figure.add_scatter(x=labels[0], y=labels[1], text=names, mode="text", **place)
+        figure.add_scatter(x=polygon[:, 0], y=polygon[:, 1], **labels, **place)
         figure.add_scatter(
             x=x, y=y, mode="markers", marker={"color": colours, "size": size}, **place
         )
         figure.update_yaxes(scaleanchor=f"x{column if column > 1 else ''}", **place)
     figure.update_traces(hoverinfo="skip")
-    figure.update_xaxes(visible=False, range=[-1.35, 1.35])
-    figure.update_yaxes(visible=False, range=[polygon[:, 1].min() - 0.25, 1.25])
+    figure.update_xaxes(visible=False, range=[-1.1, 1.1], constrain="domain")
+    up = [polygon[:, 1].min() - 0.35, 1.35]
+    figure.update_yaxes(visible=False, range=up, constrain="domain", constraintoward="top")
     margin = {"l": 0, "r": 0, "t": 30, "b": 0}
     figure.update_layout(theme.LAYOUT, showlegend=False, margin=margin)
     return figure.update_layout(height=_SIDE).update_annotations(font_size=13)

@@ -27,7 +27,7 @@ def boards(table: pd.DataFrame, *, by: str, title: str) -> go.Figure:
         n_rows,
         n_columns,
         subplot_titles=titles,
-        horizontal_spacing=0.05,
+        horizontal_spacing=0.08,
         vertical_spacing=0.26 / n_rows,
     )
     for index, (_, rows) in enumerate(groups):
