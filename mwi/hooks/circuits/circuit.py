@@ -127,7 +127,7 @@ def circuit(model: Hookable, parts: Iterable[str] | Iterable[tuple[int, int]]) -
     """Make a `Circuit` from your own list of edges or of heads.
 
     Args:
-        model: A pre-norm transformer of a [known architecture](circuits.md#limits).
+        model: A transformer of a [known family](models.md#what-works-where).
         parts: The names of edges; or `(layer, head)` pairs, which stand for all the edges among
             those heads, the embedding, every MLP and the logits.
 

@@ -34,7 +34,7 @@ def ablate_edges(
     Open this block before any other edit.
 
     Args:
-        model: A pre-norm transformer of a [known architecture](circuits.md#limits).
+        model: A transformer of a [known family](models.md#what-works-where).
         edges: The names of the edges to cut, such as `"m5->a6.h0<v>"`.
         corrupt: A partner of the same length for each game that will be run in the block.
         replacement: What a cut edge carries: its writer's output on the `"corrupt"` partner, that

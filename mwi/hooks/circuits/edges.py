@@ -49,7 +49,7 @@ def patch_edges(
     `clean`, less the metric when that edge alone carries what it does on `corrupt`.
 
     Args:
-        model: A pre-norm transformer of a [known architecture](circuits.md#limits), with no hook on
+        model: A transformer of a [known family](models.md#what-works-where), with no hook on
             it.
         clean: Games or prompts on which the model does the thing of interest.
         corrupt: A partner for each, on which it does not. Except for `"eap-ig"`, it may differ in

@@ -141,7 +141,7 @@ def faithfulness(
     which the circuit was found.
 
     Args:
-        model: A pre-norm transformer of a [known architecture](circuits.md#limits).
+        model: A transformer of a [known family](models.md#what-works-where).
         circuit: A `Circuit`, or a list of edges or of `(layer, head)` pairs, as `mwi.circuit`
             takes.
         clean: Games or prompts on which the model does the thing of interest.
@@ -201,7 +201,7 @@ def faithfulness_curve(
     """Measure `faithfulness` for circuits of growing size, beside random edges.
 
     Args:
-        model: A pre-norm transformer of a [known architecture](circuits.md#limits).
+        model: A transformer of a [known family](models.md#what-works-where).
         edges: What `patch_edges` returned for all the edges, on other pairs.
         clean: Games or prompts on which the model does the thing of interest.
         corrupt: A partner for each, of the same length, on which it does not.

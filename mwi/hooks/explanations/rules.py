@@ -300,6 +300,6 @@ def _stand_ins(
         tally.add(groups[own[at.nonzero()[:, 0]]], kl=torch.stack(kl, 1), n=torch.ones(len(p)))
     table = stats.table(tally["kl"], tally["n"][:, None], {"arm": ["intact", "trees", "means"]})
     intact, with_trees, with_means = tally["kl"].T
-    if stats.differ(with_means, intact):
+    if with_means.sum() > intact.sum() and stats.differ(with_means, intact):
         table.loc[3] = ["recovered", *stats.ratio(with_means - with_trees, with_means - intact)]
     return table

@@ -74,7 +74,7 @@ def neuron(
 
     Args:
         model: Any model that mwi's tools take. The tables of weights need a
-            [known architecture](circuits.md#limits), and are otherwise left out.
+            [known family](models.md#what-works-where), and are otherwise left out.
         games: Games or prompts, in any form that `prompts` takes.
         layer: The unit's layer, counted from 0, unless a dictionary names its own site.
         index: Its number in that layer's MLP, or in `dictionary`.
