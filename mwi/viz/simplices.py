@@ -52,7 +52,7 @@ def simplex(table: pd.DataFrame, *, by: str = "arm") -> go.Figure:
     size = 3 if len(np.unique(first, axis=0)) > 200 else 7
     # A name runs from its corner towards the middle, so that a narrow figure does not cut it off.
     sides = [
-        f"{'top' if y > 0 else 'bottom'} {'left' if x > 0.1 else 'right' if x < -0.1 else 'center'}"
+        f"{'top' if y > 0 else 'bottom'} {'left' if x > 0.7 else 'right' if x < -0.7 else 'center'}"
         for x, y in polygon
     ]
     labels = {"text": names, "mode": "text", "textposition": sides, "textfont_size": 11}
