@@ -15,13 +15,13 @@ CAPS = {
     "mwi.align": {"games": 20, "other_games": 20},
     "mwi.evaluate": {"games": 20},
     "mwi.evaluate_probe": {"games": 30},
-    "mwi.explain_neurons": {"games": 60},
+    "mwi.explain_neurons": {"games": 60, "groups": 60},
     "mwi.score_dictionary": {"games": 40},
     "mwi.score_edits": {"n": 8},
     "mwi.study": {"n": 12},
     "mwi.train_model": {"steps": 12},
     "mwi.train_sae": {"samples": 20_000},
-    "mwi.worlds.othello.world.Othello.pairs": {"n": 16},
+    "mwi.worlds.othello.world.Othello.pairs": {"n": 32},
 }
 """The most that these arguments may be, or hold, here. `make tutorials` runs each one in full."""
 ROWS_OF_A_TASK = 100

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -378,8 +377,7 @@ class Boards(Explained):
     @cached_property
     def _identity_layer(self) -> int:
         games = self.world.sample(_LAYER_GAMES, TUNE_SEED)
-        with warnings.catch_warnings(action="ignore"):  # that the user has changed the weights
-            return int(np.argmax(self._probe("posterior").score(self.model, games).r2))
+        return int(np.argmax(self._probe("posterior").crossed().score(self.model, games).r2))
 
     def _belief(self, run: Run) -> Panel:
         probe, name = self._probe("posterior"), self._variants[-1].name

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from mwi.viz.progress import for_downloads
+
 _ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.-]+))?((?:/\w[\w.+-]*)*)/?")
 
 
@@ -25,7 +27,9 @@ def download(address: str, name: str) -> Path:
     repository, revision, folder = parts.groups()
     file = f"{folder}/{name}".lstrip("/")
     try:
-        return Path(hf_hub_download(repository, file, revision=revision))
+        return Path(
+            hf_hub_download(repository, file, revision=revision, tqdm_class=for_downloads())
+        )
     except errors.LocalEntryNotFoundError as error:
         raise NoSuchFileError(
             f"{file} of {repository} is not in the cache, and the hub could not be reached"

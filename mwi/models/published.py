@@ -10,6 +10,7 @@ from mwi.evaluation import evaluate
 from mwi.models import importers
 from mwi.models.catalogue import PUBLISHED, is_published
 from mwi.models.checkpoint import Checkpoint
+from mwi.viz.progress import for_downloads
 from mwi.worlds import registry
 from mwi.worlds.base import TUNE_SEED
 
@@ -26,7 +27,7 @@ def download(name: str) -> Path:
     if isinstance(cached := try_to_load_from_cache(repository, file), str):
         return Path(cached)
     try:
-        return Path(hf_hub_download(repository, file))
+        return Path(hf_hub_download(repository, file, tqdm_class=for_downloads()))
     except Exception as error:  # the kinds depend on the hub's version, and on its HTTP library
         raise FileNotFoundError(
             f"{name} is not in the cache, and {file} could not be downloaded from "

@@ -15,8 +15,7 @@ class Bar(tqdm):
     """tqdm's own bar in a terminal. In a notebook it is one output, which is updated in place."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
-        self._in_notebook, self._output = hasattr(shell, "kernel"), None
+        self._in_notebook, self._output = _in_notebook(), None
         if self._in_notebook:  # a notebook cannot move a cursor, which nested bars would need
             options |= {"file": io.StringIO(), "ascii": False, "ncols": 88}
         super().__init__(*arguments, **options)
@@ -32,6 +31,15 @@ class Bar(tqdm):
         else:
             self._output.update(line, raw=True, metadata={"progress": True})
         return True
+
+
+def _in_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
+def for_downloads() -> type[Bar] | None:
+    """Hugging Face's `tqdm_class`. Outside a notebook it keeps its own, and its settings for it."""
+    return Bar if _in_notebook() else None
 
 
 @contextmanager

@@ -60,16 +60,16 @@ def simplex(table: pd.DataFrame, *, by: str = "arm") -> go.Figure:
     figure = make_subplots(1, len(arms), subplot_titles=[*arms], horizontal_spacing=0.01)
     for column, values in enumerate(arms.values(), start=1):
         (x, y), place = (values @ polygon).T, {"row": 1, "col": column}
-        edge = np.vstack([polygon, polygon[:1]]).T
+        edge, named = np.vstack([polygon, polygon[:1]]).T, 1.16 * polygon.T
         figure.add_scatter(x=edge[0], y=edge[1], mode="lines", line_color=theme.GRID, **place)
-        figure.add_scatter(x=polygon[:, 0], y=polygon[:, 1], **labels, **place)
+        figure.add_scatter(x=named[0], y=named[1], **labels, **place)
         figure.add_scatter(
             x=x, y=y, mode="markers", marker={"color": colours, "size": size}, **place
         )
         figure.update_yaxes(scaleanchor=f"x{column if column > 1 else ''}", **place)
     figure.update_traces(hoverinfo="skip")
-    figure.update_xaxes(visible=False, range=[-1.1, 1.1], constrain="domain")
-    up = [polygon[:, 1].min() - 0.35, 1.35]
+    figure.update_xaxes(visible=False, range=[-1.2, 1.2], constrain="domain")
+    up = [polygon[:, 1].min() - 0.5, 1.55]
     figure.update_yaxes(visible=False, range=up, constrain="domain", constraintoward="top")
     margin = {"l": 0, "r": 0, "t": 30, "b": 0}
     figure.update_layout(theme.LAYOUT, showlegend=False, margin=margin)

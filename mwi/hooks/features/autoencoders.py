@@ -25,6 +25,7 @@ from mwi.hooks.core.dictionaries import Dictionary
 from mwi.hooks.features.splicing import ordinary
 from mwi.inputs import prompts
 from mwi.models.catalogue import locate
+from mwi.viz.progress import drawing_for
 
 _BATCH, _BATCHES_FOR_THE_SCALE = 512, 100
 _MAX_WEIGHTS = 2**30
@@ -135,7 +136,8 @@ def train_sae(
         torch.default_generator.manual_seed(seed)
         sae = kind(config)
         sae.cfg.metadata.hook_name = point.name
-        lens.SAETrainer(schedule, sae, _shuffled(acts)).fit()
+        with drawing_for("sae_lens.training.sae_trainer", "sae_lens.training.activation_scaler"):
+            lens.SAETrainer(schedule, sae, _shuffled(acts)).fit()
     if l1 is None:
         sae.cfg.use_sparse_activations = False
         sae.activation_fn = sae.get_activation_fn()
