@@ -56,6 +56,8 @@ if __name__ == "__main__":
                 clicks, passes, empty = [], [], []
                 for _ in range(ROUNDS):
                     page.wait_for_timeout(300)
+                    while not explorer.locator("g:has(.legal)").count():  # only a pass is legal
+                        explorer.locator("[data-panel=predicted] button").evaluate(CLICK)
                     legal = explorer.locator("g:has(.legal)").first.get_attribute("data-square")
                     square = explorer.locator(selector.format(legal=legal)).first
                     clicks.append(square.evaluate(CLICK))
