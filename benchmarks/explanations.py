@@ -57,9 +57,10 @@ def graphs():
         moves = [world.vocab[token] for token in np.flatnonzero(allowed)]
         empty = [x for x, disc in zip(world.squares, board, strict=True) if not disc]
         against = [square for square in empty if square not in moves]
-        graph = mwi.trace(model, tokens[None], token=str(rng.choice(moves)), against=against)
-        tables.append(graph.ablation)
-    for key, rows in pd.concat(tables).groupby(["top", "arm"], sort=False):
+        for name, move in {"first move": moves[0], "random move": str(rng.choice(moves))}.items():
+            graph = mwi.trace(model, tokens[None], token=move, against=against, top=1)
+            tables.append(graph.ablation.assign(move=name))
+    for key, rows in pd.concat(tables).groupby(["move", "top", "arm"], sort=False):
         draws = np.median(rng.choice(rows["value"], (1000, len(rows))), 1)
         print(*key, f"{rows['value'].median():.2f}", np.percentile(draws, [2.5, 97.5]).round(2))
 

@@ -84,7 +84,9 @@ def test_true_labels_restore_the_prediction_and_those_of_other_games_restore_les
     )
     assert true.recovered > 0.6
     assert other.recovered < true.recovered - 0.3
-    assert np.isnan(mwi.explain_neurons(mwi.untrained(model), games[:30], "board", layer=5).recovered)
+    assert np.isnan(
+        mwi.explain_neurons(mwi.untrained(model), games[:30], "board", layer=5).recovered
+    )
     intact = true.stand_ins.set_index("arm")["value"]["intact"]
     assert intact == pytest.approx(mwi.evaluate(model, games).kl, rel=0.5)
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mwi import inputs
@@ -22,6 +22,7 @@ from mwi.inputs.batches import Batch, batches, with_progress
 from mwi.inputs.prompts import Prompts
 
 _WORTH_A_SHORTCUT = 8  # games; it is checked on one
+_HUGE_FIRST, _HUGE = 3, 10  # times the length of a usual activation
 
 
 @tool
@@ -112,3 +113,19 @@ def for_summing(acts: Tensor) -> Tensor:
 def require_finite(acts: Tensor, site: str, first_game: int = 0) -> None:
     if not acts.sum().isfinite():
         raise ValueError(f"the model's {site} is NaN or infinite, from game {first_game} on")
+
+
+def ordinary(
+    acts: Float[Tensor, "game pos d"], real: Bool[Tensor, "game pos"]
+) -> Bool[Tensor, "game pos"]:
+    """The real tokens, but for those whose activation is so large that it would decide any sum.
+
+    A language model parks attention on its first token, and now and then on another, and marks them
+    with a huge constant (Sun et al., 2024). To rebuild or to align that is easy, and says nothing.
+    """
+    sizes, first = acts.norm(dim=2).cpu(), real & (real.cumsum(1) == 1)
+    if not (others := sizes[real & ~first]).any():
+        return real
+    usual = (others := others[others > 0]).kthvalue(-(-3 * len(others) // 4)).values
+    huge_first = first & bool(sizes[first].median() > _HUGE_FIRST * usual)
+    return real & ~huge_first & ~(sizes > _HUGE * usual)

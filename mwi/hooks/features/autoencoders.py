@@ -22,7 +22,6 @@ from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core import capture
 from mwi.hooks.core.activations import activations
 from mwi.hooks.core.dictionaries import Dictionary
-from mwi.hooks.features.splicing import ordinary
 from mwi.inputs import prompts
 from mwi.models.catalogue import locate
 
@@ -99,7 +98,7 @@ def train_sae(
     if units * (sites.width(model, point) or inputs.size(model, "d_model") or 1) > _MAX_WEIGHTS:
         raise ValueError(f"{units:,} units would be over the limit of {_MAX_WEIGHTS:,} weights")
     acts = activations(model, text, site=site, layers=[point.layer or 0])[0].flatten(2)
-    counted = ordinary(acts, text.mask)
+    counted = capture.ordinary(acts, text.mask)
     acts = (acts.flatten(0, 1) if counted.all() else acts[counted]).float()
     capture.require_finite(acts, point.name)
     if transcoder:

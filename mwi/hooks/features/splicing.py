@@ -22,8 +22,6 @@ from mwi.inputs import splits
 from mwi.inputs.batches import Batch, batches, known_to_be_causal, with_progress
 from mwi.inputs.prompts import Prompts
 
-_HUGE_FIRST, _HUGE = 3, 10  # times the length of a usual activation
-
 
 def measures(model: Hookable, text: Prompts, dictionary: Dictionary) -> pd.DataFrame:
     """L0 alone without a decoder; and no loss unless the model predicts the next token."""
@@ -33,7 +31,8 @@ def measures(model: Hookable, text: Prompts, dictionary: Dictionary) -> pd.DataF
     for batch in with_progress(served, "splicing"):
         read, written = capture.record(model, batch, [dictionary.reads, point], whole=False)
         acts = dictionary.seen(written)
-        counted = ordinary(dictionary.seen(read), batch.mask) & ordinary(acts, batch.mask)
+        counted = capture.ordinary(dictionary.seen(read), batch.mask)
+        counted &= capture.ordinary(acts, batch.mask)
         by_game = partial(_by_game, counted)
         sums = {"n": counted.sum(1), "active": by_game((dictionary.units(read) != 0).sum(2))}
         if decodes:
@@ -61,22 +60,6 @@ def measures(model: Hookable, text: Prompts, dictionary: Dictionary) -> pd.DataF
         if stats.differ(zeroed, clean):
             found["loss_recovered"] = stats.ratio(zeroed - kept, zeroed - clean)
     return stats.tidy(np.stack([*found.values()], 1), {"metric": [*found]})
-
-
-def ordinary(
-    acts: Float[Tensor, "game pos d"], real: Bool[Tensor, "game pos"]
-) -> Bool[Tensor, "game pos"]:
-    """The real tokens, but for those whose activation is so large that it would decide any sum.
-
-    A language model parks attention on its first token, and now and then on another, and marks them
-    with a huge constant (Sun et al., 2024). To rebuild that is easy, and says nothing.
-    """
-    sizes, first = acts.norm(dim=2).cpu(), real & (real.cumsum(1) == 1)
-    if not (others := sizes[real & ~first]).any():
-        return real
-    usual = (others := others[others > 0]).kthvalue(-(-3 * len(others) // 4)).values
-    huge_first = first & bool(sizes[first].median() > _HUGE_FIRST * usual)
-    return real & ~huge_first & ~(sizes > _HUGE * usual)
 
 
 def _explained(

@@ -212,11 +212,12 @@ def align(
             size, capture.stream(other_model, others, other_points, "aligning", rows, size)
         )
         for (chunk, a), (_, b) in zip(ours, theirs, strict=True):
-            b, both = b.to(a), (mask[rows[chunk]] & known[rows[chunk]]).to(a.device)
+            a, b, real = a.flatten(3), b.to(a).flatten(3), mask[rows[chunk]] & known[rows[chunk]]
             for acts in (a, b):
-                acts[:, ~both] = 0
-                capture.require_finite(acts, site, rows[chunk].min())
-            yield a.flatten(3), b.flatten(3), both
+                capture.require_finite(acts[:, real], site, rows[chunk].min())
+            both = torch.stack([capture.ordinary(layer, real) for layer in (*a, *b)]).all(0)
+            a[:, ~both], b[:, ~both] = 0, 0
+            yield a, b, both.to(a.device)
 
     same = splits.copies(games if isinstance(games, Episodes) else text)
     fitted, held_out = splits.split(splits.joined(same, groups), holdout, seed)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache
-from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.stats
 from jaxtyping import Bool, Float
 from scipy.stats import binomtest, false_discovery_control, fisher_exact
 
+from mwi import stats
 from mwi.reservoirs import networks
 from mwi.results import Panel
 
@@ -80,16 +80,13 @@ def panels(runs: pd.DataFrame) -> Iterator[Panel]:
 
 def permutation_test(has: Has, values: Float[np.ndarray, " network"], sign: int = 0) -> float:
     """Exact, of the difference in means: two-sided, or for a difference of the given sign."""
-    sums = _assignments(len(has), int(has.sum())) @ (values - values.mean())
-    seen = has @ (values - values.mean())
-    return float(
-        np.mean(sign * sums >= sign * seen - 1e-9 if sign else abs(sums) >= abs(seen) - 1e-9)
+    found = scipy.stats.permutation_test(
+        (values[has] - values.mean(), values[~has] - values.mean()),
+        lambda own, _, axis: sign * own.sum(axis) if sign else abs(own.sum(axis)),
+        n_resamples=np.inf,
+        alternative="greater",
     )
-
-
-@cache
-def _assignments(n: int, k: int) -> Bool[np.ndarray, "way network"]:
-    return np.array([[i in chosen for i in range(n)] for chosen in combinations(range(n), k)])
+    return float(found.pvalue)
 
 
 def _corrected(rows: list[dict[str, Any]]) -> pd.DataFrame:
@@ -101,8 +98,8 @@ def _corrected(rows: list[dict[str, Any]]) -> pd.DataFrame:
 def _effect(name: str, has: Has, scores: pd.Series) -> dict[str, Any]:
     rng, groups = np.random.default_rng(0), (scores[has], scores[~has])
     with_it, without = (rng.choice(group, (2000, len(group))).mean(1) for group in groups)
-    low, high = np.percentile(with_it - without, [2.5, 97.5])
-    difference = {"value": groups[0].mean() - groups[1].mean(), "low": low, "high": high}
+    low, high = stats.interval(value := groups[0].mean() - groups[1].mean(), with_it - without)
+    difference = {"value": value, "low": low, "high": high}
     p = permutation_test(has, scores.to_numpy())
     return {"property": name, "networks": has.sum(), **difference, "p": p}
 
@@ -150,11 +147,14 @@ def _primitives(properties: dict[str, Has], ranks: pd.DataFrame) -> Iterator[Pan
 
     tags, values = np.array([*properties.values()]), np.transpose([*means.values()])
     contrast = tags / tags.sum(1, keepdims=True) - ~tags / (~tags).sum(1, keepdims=True)
-    orders = np.random.default_rng(0).permuted(
-        np.tile(np.arange(len(values)), (_SHUFFLES, 1)), axis=1
-    )
-    seen, shuffled = (np.square(contrast @ v).sum((-2, -1)) for v in (values, values[orders]))
-    omnibus = (1 + np.sum(shuffled >= seen)) / (1 + _SHUFFLES)
+    omnibus = scipy.stats.permutation_test(
+        (np.arange(len(values)),),
+        lambda order, axis: np.square(contrast @ values[order.astype(int)]).sum((-2, -1)),
+        permutation_type="pairings",
+        n_resamples=_SHUFFLES,
+        alternative="greater",
+        random_state=0,
+    ).pvalue
     yield Panel(
         "primitives",
         "The rank-biserial r of a property with the mean rank on a kind of task, positive "

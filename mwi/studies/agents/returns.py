@@ -53,7 +53,7 @@ def iqm(strata: Sequence[np.ndarray], seed: int = 0) -> Float[np.ndarray, "draw 
 
 def summary(draws: Float[np.ndarray, " draw"], *, known: bool = True) -> dict[str, float]:
     """One run for each stratum leaves the interval unknown."""
-    low, high = np.percentile(draws[1:], [2.5, 97.5]) if known else (np.nan, np.nan)
+    low, high = stats.interval(draws[0], draws[1:]) if known else (np.nan, np.nan)
     return {"value": draws[0], "low": low, "high": high}
 
 
@@ -184,7 +184,7 @@ def _curves(task: str, records: Sequence[Record]) -> Iterator[Panel]:
                 ]
             )
             draws = iqm([runs])
-            ends = np.percentile(draws[1:], [2.5, 97.5], axis=0) * (1 if len(runs) > 1 else np.nan)
+            ends = stats.interval(draws[0], draws[1:]) * (1 if len(runs) > 1 else np.nan)
             tables[name] = stats.tidy(np.vstack([draws[0], ends]), {"steps": steps.tolist()})
         return stats.stack(tables, "reservoir")
 
