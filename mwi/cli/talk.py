@@ -21,7 +21,11 @@ def add_flags(add: AddFlag) -> None:
     add("--trace", action="store_true", help="at a terminal, show the steps to each reply too")
     add("--seed", type=int, default=0, metavar="N", help="of the state and the wording (0)")
     add("--router", choices=["embedding", "words"], help="words needs no download (embedding)")
-    add("--base-url", metavar="URL", help="an OpenAI-compatible server; its key is OPENAI_API_KEY")
+    add(
+        "--base-url",
+        metavar="URL",
+        help="an OpenAI-compatible server; its key is MWI_API_KEY, or OpenAI's is OPENAI_API_KEY",
+    )
     add("--model", help="on that server (gpt-4o-mini)")
     add("--timeout", type=float, metavar="SECONDS", help="of each request to it (30)")
 
@@ -51,7 +55,7 @@ def run(args: argparse.Namespace) -> Output | None:
         try:
             if message:
                 turn = chat.say(message)
-                shown = turn.reply if at_a_terminal and not args.trace else turn
+                shown = turn._spoken() if at_a_terminal and not args.trace else turn
                 say(json.dumps(turn._plain()) if args.json else f"{shown}\n")
         except (OSError, ValueError) as error:
             if not at_a_terminal:

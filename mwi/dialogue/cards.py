@@ -27,6 +27,8 @@ class Move:
 @dataclass(frozen=True)
 class Card:
     about: str
+    things: Sequence[str]
+    """What a language model calls the task. A small one picks these far better than an id."""
     goal: str
     examples: Sequence[str]
     moves: Mapping[str, Move]

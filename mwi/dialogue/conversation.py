@@ -1,25 +1,32 @@
-"""A conversation: it keeps a task, a state and any knock-outs from one message to the next."""
+"""A conversation: it keeps a task, a state and any knock-outs from one message to the next.
+
+A move has four steps: route the message to a task, read what it says of the state, design such a
+state, and let the agent act there.
+"""
 
 from __future__ import annotations
 
 import html
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mwi.choices import only_match, require_one_of
-from mwi.dialogue import experiments, frames, requests, routing, situations
+from mwi.dialogue import designing, experiments, frames, requests, routing, states
 from mwi.dialogue.cards import CARDS
+from mwi.dialogue.frames import Frame
+from mwi.dialogue.reading import Reading
 from mwi.dialogue.routing import Route
-from mwi.dialogue.scenes import SCENES
-from mwi.dialogue.server import Server
-from mwi.dialogue.turns import Speaker, Turn, acted, agents_of, checked, require_seed, routed
-
-_LOYALTY = 0.12
-"""How much better another task must fit a message, in similarity, for the talk to leave its own."""
+from mwi.dialogue.scenes import DESCRIBED, scene
+from mwi.dialogue.server import MalformedError, Server
+from mwi.dialogue.speakers import Speaker, agents_of, respond
+from mwi.dialogue.trace import Turn
+from mwi.dialogue.words import checked
 
 
 class Conversation:
@@ -51,15 +58,7 @@ class Conversation:
         Args:
             message: Up to 2,000 characters.
         """
-        kind = requests.kind_of(message := checked(message))
-        if (
-            kind is None
-            and requests.removes(message)
-            and requests.genes_in(message, *self._names())
-        ):
-            kind = "knock out"
-        if kind == "restore" and not self.knocked_out:
-            kind = None
+        kind = self._kind(message := checked(message))
         if kind == "knock out":
             turn = self._knock_out(message)
         elif kind == "restore":
@@ -76,89 +75,171 @@ class Conversation:
         return turn
 
     def __repr__(self) -> str:
-        lines = (f"> {turn.message}\n{turn.reply}" for turn in self.turns)
+        lines = (f"> {turn.message}\n{turn._spoken()}" for turn in self.turns)
         return "\n\n".join(lines) or "<a conversation that has not begun>"
 
     def _repr_html_(self) -> str:
-        said = ((html.escape(turn.message), html.escape(turn.reply)) for turn in self.turns)
-        return "".join(f'<p style="max-width: 48em"><b>{a}</b><br>{b}</p>' for a, b in said)
+        said = ((html.escape(turn.message), html.escape(turn._spoken())) for turn in self.turns)
+        shown = '<p style="max-width: 48em"><b>{}</b><br>{}</p>'
+        return "".join(shown.format(a, b.replace("\n", "<br>")) for a, b in said)
 
-    def _move(self, message: str) -> Turn:
+    def _kind(self, message: str) -> str | None:
+        """What the message asks for, or None for a move.
+
+        A description may use a request's words, as in "the cart was knocked down the track". It is
+        a description unless the request also makes sense: it names a gene, or follows a move.
+        """
+        kind = requests.kind_of(message)
+        if kind == "restore" and self.knocked_out:
+            return kind
+        removal = kind == "knock out" or (kind is None and requests.removes(message))
+        genes = removal and requests.genes_in(message, *self._names())
+        if genes and kind:
+            return kind
+        if kind == "restore" or not (kind or genes):
+            return None
+        router = routing.router(self._router)
+        route = router(message, self._loaders, forced=self._forced, last=self._at)
+        wishes = router.read(message, route.task).wishes if route.task else {}
+        if self._last and kind in ("why", "other way") and not any(w.side for w in wishes.values()):
+            return kind
+        if wishes or (kind == "knock out" and (route.score or 0) > routing.CLEAR_FIT):
+            return None
+        return kind or "knock out"
+
+    @property
+    def _at(self) -> str | None:
+        """The task of the latest move."""
+        return self._last.task if self._last else None
+
+    @property
+    def _turn_seed(self) -> int:
+        return self._seed + len(self.turns)
+
+    def _move(self, message: str, state: ArrayLike | None = None) -> Turn:
         notes: list[str] = []
-        route = self._route(message, notes)
-        if route.task is None:
+        route = self._route(message, self._forced or state is not None, notes)
+        if (task := route.task) is None:
             gene = next(iter(self._names()[0].values()))
             more = ["and then?", "why?"] if self._last else []
             reply = frames.small_talk(self._loaders, *more, f"what if I knock out {gene}?")
             return Turn(message, reply, route.by, route.score, tuple(notes), kind="small talk")
-        if self._server or not (wanted := self._wanted(message, route.task)):
-            return self._acted(message, route, None, notes=notes)
-        seen, dropped = SCENES[route.task].design(wanted, self._seed + len(self.turns))
-        notes += [f"No state is also {SCENES[route.task].words[value]}." for value in dropped]
-        source = f"designed to be {', '.join(v for v in wanted.values() if v not in dropped)}"
-        return self._acted(message, route._replace(move=None), seen, source, notes=notes)
+        if state is not None:
+            return self._acted(message, route, state, "yours", notes)
 
-    def _route(self, message: str, notes: list[str]) -> Route:
-        """A situation that could be of several tasks is taken to be of the one at hand."""
-        route = routed(message, self._loaders, self._forced, self._router, self._server, notes)
-        if (
-            route.by == "server"
-            or route.task == self._task
-            or not self._wanted(message, self._task)
-        ):
-            return route
-        own = routing.router(self._router)(message, [self._task], forced=True)
-        lead = (route.score or 0) - (own.score or 0)
-        return own if self._last and (route.task is None or lead < _LOYALTY) else route
+        (wishes, unread), reader = self._read(message, task, notes)
+        understood = {}
+        if wishes:
+            quantities = scene(task).quantities
+            seen, granted, refused = designing.design(scene(task), wishes, self._turn_seed)
+            understood = {name: quantities[name].worded(wish) for name, wish in granted.items()}
+            notes += [
+                f'No state of {task} has "{name}: {quantities[name].worded(wish)}"'
+                f"{' together with the rest' if granted else ''}, so that was left out."
+                for name, wish in refused.items()
+            ]
+        if understood:
+            source = "the server's" if reader == "server" else "designed from the message"
+            route = route if reader == "server" else route._replace(move=None)
+        else:
+            bank = states.bank(task)
+            seen, made = bank.draw(route.move, self._turn_seed)
+            source = f"where {bank.reference} chooses {made}"
+            if route.move not in (None, made):
+                notes.append(
+                    f"No recorded state calls for {route.move}: the reference never chooses it."
+                )
+            if route.move:
+                unread = []
+        turn = self._acted(message, route, seen, source, notes)
+        self._last = replace(
+            turn,
+            intended=route.move if understood else route.move or made,
+            understood=understood,
+            not_understood=tuple(unread),
+        )
+        return self._last
 
-    def _wanted(self, message: str, task: str) -> dict[str, str]:
-        described = task in SCENES and not situations.is_command(message)
-        return situations.read(message, task) if described else {}
+    def _route(self, message: str, forced: bool, notes: list[str]) -> Route:
+        if self._server:
+            with _noted(notes, "the message was routed locally"):
+                return self._server.route(message, self._loaders, forced=forced, last=self._at)
+        return self._local(notes)(message, self._loaders, forced=forced, last=self._at)
+
+    def _read(self, message: str, task: str, notes: list[str]) -> tuple[Reading, str]:
+        """What the message says of the state, and who read it."""
+        if self._server and task in DESCRIBED:
+            with _noted(notes, "the message was read locally"):
+                return self._server.read(message, task), "server"
+        if task not in DESCRIBED:
+            return Reading({}, [message]), "nobody"
+        return self._local(notes).read(message, task), self._router
+
+    def _local(self, notes: list[str]) -> routing.Router:
+        router = routing.router(self._router)
+        if router.note and router.note not in notes:
+            notes.append(router.note)
+        return router
 
     def _acted(
         self,
         message: str,
         route: Route,
-        seen: np.ndarray | None,
-        source: str | None = None,
-        *,
-        notes: Sequence[str] = (),
+        seen: ArrayLike,
+        source: str,
+        notes: list[str],
         opening: str = "",
     ) -> Turn:
-        self._task, self._ended = str(route.task), False
+        task = self._task = str(route.task)
+        self._ended, card, situation, paraphrase = False, CARDS[task], None, None
         with self._edits():
-            seed = self._seed + len(self.turns)
-            turn = acted(message, self._agent(), route, seen, seed, self._server, [*notes])
-        if scene := SCENES.get(self._task):
-            turn = replace(turn, situation=scene.described(np.array(turn.state)))
-            opening += f"{turn.situation}. "
-        reply = opening[:1].upper() + opening[1:] + turn.reply
-        self._last = replace(turn, reply=reply, state_from=source or turn.state_from)
+            answer = respond(self._agent(), seen)
+        reply = frames.render(Frame(task, answer["move"], answer["tone"]), self._turn_seed)
+        if self._server:
+            with _noted(notes, "there is no paraphrase"):
+                paraphrase = self._server.paraphrase(reply)
+        if _playable(task):
+            situation = scene(task).described(np.array(answer["state"]))
+            opening += f"{situation}. "
+        self._last = Turn(
+            message,
+            opening[:1].upper() + opening[1:] + reply,
+            route.by,
+            route.score,
+            tuple(notes),
+            task,
+            goal=card.goal if route.move is None else card.moves[route.move].does,
+            intended=route.move,
+            state_from=source,
+            paraphrase=paraphrase,
+            situation=situation,
+            **answer,
+        )
         return self._last
 
     def _again(self, message: str, seen: np.ndarray, source: str, opening: str) -> Turn:
         route = Route(self._task, None, None, "memory")
-        return self._acted(message, route, seen, source, opening=opening)
+        return self._acted(message, route, seen, source, [], opening)
 
     def _plain(self, message: str, reply: str, evidence: dict[str, float] | None = None) -> Turn:
         return Turn(message, reply, "memory", None, task=self._task, evidence=evidence)
 
     def _play_on(self, message: str, last: Turn) -> Turn:
-        if self._task not in SCENES:
+        if not _playable(self._task):
             return self._plain(message, f"I cannot set {self._task} to that state, to play it on.")
         if self._ended:
             return self._plain(message, "That episode is over. Tell me a new situation.")
         with self._edits():
             seen, steps, self._ended = experiments.played_on(self._agent(), np.array(last.state))
         if self._ended:
-            ending = SCENES[self._task].ending
+            ending = scene(self._task).ending
             return self._plain(message, f"I played on, and at step {steps} {ending}.")
         return self._again(message, seen, f"{steps} steps on", f"I played {steps} steps, and now ")
 
     def _other_way(self, message: str, last: Turn) -> Turn:
-        if self._task not in SCENES:
+        if not _playable(self._task):
             return self._plain(message, f"I know no left and right in {self._task}.")
-        seen, _ = SCENES[self._task].other_way(np.array(last.state), self._seed + len(self.turns))
+        seen = designing.other_way(scene(self._task), np.array(last.state), self._turn_seed)
         return self._again(message, seen, "the last one, the other way", "Then ")
 
     def _why(self, message: str, last: Turn) -> Turn:
@@ -242,6 +323,18 @@ class Conversation:
         return key if name == key else f"{name} ({key})"
 
 
+def _playable(task: str) -> bool:
+    return task in DESCRIBED and bool(scene(task).told)
+
+
+@contextmanager
+def _noted(notes: list[str], instead: str) -> Iterator[None]:
+    try:
+        yield
+    except MalformedError as error:
+        notes.append(f"{error}, so {instead}.")
+
+
 def conversation(
     agent: Speaker,
     *,
@@ -264,11 +357,12 @@ def conversation(
             loaded agent, with any edits that are in force on it.
         task: The task's gymnasium id, in place of the one that each message suggests.
         knock_out: Genes or reactions that are knocked out from the start, by id or by name.
-        seed: Of the states that are drawn, and of the wording.
-        router: How the task is picked: by a sentence `"embedding"`, which is downloaded once, or by
-            shared `"words"`.
+        seed: Of what messages leave open in the states, and of the wording.
+        router: How a message is read: by its meaning, with an `"embedding"` model that is
+            downloaded once, or by its `"words"` alone.
         base_url: The address of an OpenAI-compatible server. Its language model then picks the
-            task, proposes the state and adds a paraphrase.
+            task, designs the state and adds a paraphrase. It needs the extra `llm`. OpenAI's key
+            is read from `OPENAI_API_KEY`, and any other server's from `MWI_API_KEY`.
         model: The name of that language model.
         timeout: The seconds to wait for each of the server's answers.
 
@@ -284,7 +378,8 @@ def conversation(
 
     Guide: [talk](talk.md).
     """
-    require_seed(seed)
+    if operator.index(seed) < 0:
+        raise ValueError(f"the seed is {seed}; it must not be negative")
     require_one_of(router, routing.ROUTERS, "router")
     server = None if base_url is None else Server(base_url, model, timeout)
     genes = [knock_out] if isinstance(knock_out, str) else knock_out

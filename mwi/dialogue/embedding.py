@@ -1,8 +1,7 @@
-"""Sentences as unit vectors: by a small local model, or by their words alone."""
+"""Text as vectors: by a small local model, or by its words alone."""
 
 from __future__ import annotations
 
-import json
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -13,28 +12,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
-from safetensors.torch import load_file
-from tokenizers import Tokenizer
-from torch import nn
+from torch import Tensor
 
-from mwi.dialogue.words import stems
+from mwi.dialogue.words import Span, stems
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+LAYERS = (0, 3, 6)
+"""The first layer tells a word from its opposite, and the later ones know its context."""
+
 _FILES = ["config.json", "model.safetensors", "tokenizer.json"]
-_MAX_TOKENS = 256  # the model was trained on no more
-_EMBEDDINGS = (
-    *(f"{table}_embeddings.weight" for table in ("word", "position", "token_type")),
-    "LayerNorm.weight",
-    "LayerNorm.bias",
-)
-_LAYER_NAMES = {
-    "self_attn.in_proj_": [f"attention.self.{part}" for part in ("query", "key", "value")],
-    "self_attn.out_proj.": ["attention.output.dense"],
-    "norm1.": ["attention.output.LayerNorm"],
-    "linear1.": ["intermediate.dense"],
-    "linear2.": ["output.dense"],
-    "norm2.": ["output.LayerNorm"],
-}
 _EMPTY_WORDS = """a an the i me my you your we us it its is am are was be to of and or in on at for
 with as so that this do can will what how please let lets have has from by if about"""
 
@@ -48,49 +34,53 @@ class Embedder(Protocol):
 
 
 class MiniLM:
-    """Downloaded once, 90 MB. `MWI_EMBEDDING_MODEL` names a folder that holds it instead.
-
-    It is a BERT on torch's own layers, as importing transformers would double the wait for a reply.
-    """
+    """Downloaded once, 90 MB. `MWI_EMBEDDING_MODEL` names a folder that holds it instead."""
 
     name, threshold = "embedding", 0.35
 
     def __init__(self) -> None:
         folder = Path(os.environ.get("MWI_EMBEDDING_MODEL") or _download())
-        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self._tokenizer.enable_padding()
-        self._tokenizer.enable_truncation(_MAX_TOKENS)
-        self._weights = load_file(folder / "model.safetensors")
-        cfg = json.loads((folder / "config.json").read_bytes())
-        self._eps = cfg["layer_norm_eps"]
-        self._layers = [self._layer(cfg, index) for index in range(cfg["num_hidden_layers"])]
+        if missing := [file for file in _FILES if not (folder / file).is_file()]:
+            raise FileNotFoundError(f"{folder} has no {missing[0]}")
+        from transformers import AutoModel, AutoTokenizer
+        from transformers.utils import logging
 
-    @torch.inference_mode()
+        shown = logging.is_progress_bar_enabled()
+        logging.disable_progress_bar()  # it would come between a question and its reply
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(folder)
+            self._model = AutoModel.from_pretrained(folder).eval()
+        finally:
+            if shown:
+                logging.enable_progress_bar()
+
     def __call__(self, sentences: Sequence[str]) -> Float[np.ndarray, "sentence d"]:
-        encoded = self._tokenizer.encode_batch(list(sentences))
-        tokens = torch.tensor([sentence.ids for sentence in encoded])
-        padding = torch.tensor([sentence.attention_mask for sentence in encoded]) == 0
-        word, position, kind, *norm = (self._weights[f"embeddings.{name}"] for name in _EMBEDDINGS)
-        x = word[tokens] + position[: tokens.shape[1]] + kind[0]
-        x = F.layer_norm(x, x.shape[-1:], norm[0], norm[1], self._eps)
-        for layer in self._layers:
-            x = layer(x, src_key_padding_mask=padding)
-        return F.normalize(x.masked_fill(padding[..., None], 0).sum(1), dim=1).numpy()
+        """A unit vector for each sentence: the mean over its tokens."""
+        layers, mask, _ = self._run(sentences)
+        return F.normalize((layers[-1] * mask[..., None]).sum(1), dim=1).numpy()
 
-    def _layer(self, cfg: dict[str, Any], index: int) -> nn.Module:
-        sizes = cfg["hidden_size"], cfg["num_attention_heads"], cfg["intermediate_size"]
-        layer = nn.TransformerEncoderLayer(
-            *sizes, activation="gelu", layer_norm_eps=self._eps, batch_first=True, device="meta"
+    def tokens(self, sentences: Sequence[str]) -> list[tuple[Float[Tensor, "pos d"], list[Span]]]:
+        """For each sentence, a vector for each of its tokens, and where in the text those are."""
+        layers, mask, offsets = self._run(sentences)
+        joined = torch.cat([F.layer_norm(layers[i], layers[i].shape[-1:]) for i in LAYERS], -1)
+        return [
+            (vectors[:n], [(start, stop) for start, stop in spans[:n].tolist()])
+            for vectors, spans, n in zip(joined, offsets, mask.sum(1), strict=True)
+        ]
+
+    @torch.no_grad()
+    def _run(self, sentences: Sequence[str]) -> tuple[Any, Tensor, Tensor]:
+        encoded = self._tokenizer(
+            list(sentences),
+            padding=True,
+            truncation=True,
+            max_length=self._model.config.max_position_embeddings,
+            return_offsets_mapping=True,
+            return_tensors="pt",
         )
-        weights = {
-            ours + kind: torch.cat(
-                [self._weights[f"encoder.layer.{index}.{t}.{kind}"] for t in theirs]
-            )
-            for ours, theirs in _LAYER_NAMES.items()
-            for kind in ("weight", "bias")
-        }
-        layer.load_state_dict(weights, assign=True)
-        return layer.eval()
+        offsets = encoded.pop("offset_mapping")
+        layers = self._model(**encoded, output_hidden_states=True).hidden_states
+        return layers, encoded["attention_mask"], offsets
 
 
 def _download() -> str:

@@ -11,9 +11,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi import stats
-from mwi.dialogue import states
+from mwi.dialogue import designing, states
 from mwi.dialogue.cards import CARDS
-from mwi.dialogue.scenes import SCENES
+from mwi.dialogue.scenes import DESCRIBED, scene
 from mwi.reservoirs.policy import Policy
 from mwi.reservoirs.tasks.envs import flatten, make
 from mwi.reservoirs.tasks.suite import CLASSIC
@@ -35,7 +35,7 @@ def played_on(agent: Policy, seen: Seen) -> Sequel:
         env.reset(seed=0)
         inner: Any = env.unwrapped
         if task in CLASSIC:
-            inner.state = SCENES[task].state(np.array(seen, dtype=float))
+            inner.state = scene(task).state(np.array(seen, dtype=float))
         else:
             inner.goal = np.array(seen[2:4], dtype=float)
             inner.point_env.set_state(*np.array(seen[4:], dtype=float).reshape(2, 2))
@@ -58,8 +58,8 @@ def why(agent: Any, seen: Seen) -> tuple[str, dict[str, float]] | None:
     task = agent.card["task"]
     visited = states.bank(task).visited
     others = visited[np.argsort(np.square((visited - seen) / (visited.std(0) + 1e-6)).sum(1))]
-    if task in SCENES and SCENES[task].symmetric:
-        others = np.vstack([SCENES[task].other_way(seen, 0)[0], others])
+    if task in DESCRIBED and scene(task).symmetric:
+        others = np.vstack([designing.other_way(scene(task), seen, 0), others])
     own, *moves = (CARDS[task].move(a, agent.spaces) for a in agent.act(np.vstack([seen, others])))
     if (index := next((i for i, move in enumerate(moves) if move != own), None)) is None:
         return None

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from mwi.choices import matches
-from mwi.dialogue.situations import plain
+from mwi.dialogue.words import plain
 
 _FILLER = r"(?:(?:and|so|but|ok|okay|now|well|hmm|wait|please|right|cool|great|nice|oh)\W+)*"
 _KINDS = {

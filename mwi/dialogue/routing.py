@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from functools import cache
 from typing import NamedTuple
@@ -11,9 +12,20 @@ import numpy as np
 from mwi.choices import require_one_of
 from mwi.dialogue.cards import CARDS
 from mwi.dialogue.embedding import MODEL, Embedder, MiniLM, Words
+from mwi.dialogue.reading import Reader
 from mwi.dialogue.words import cued
 
 ROUTERS = ("embedding", "words")
+
+CLEAR_FIT = 0.5
+"""A similarity above which a message is about the task, though it has the words of a request."""
+
+_DOUBT = 1e-3
+"""The tagger's probability of a task counts as no less than this."""
+_TRUST = 10.0
+"""What a similarity of 1 to a task's example adds to that task's log probability."""
+_LOYALTY = 3.0
+"""What is added to it for the task that a conversation is at."""
 
 _ELSEWHERE = (
     "hello, how are you today?",
@@ -61,16 +73,29 @@ INTENTS = [Intent(None, None, example) for example in _ELSEWHERE] + [
 
 
 class Router:
+    """Picks a message's task. Its `read` then finds what the message says of that task's state."""
+
     def __init__(self, embed: Embedder, note: str | None = None) -> None:
-        self.embed, self.note = embed, note
+        self.embed, self.note, self.read = embed, note, Reader(embed)
         self._examples = embed([intent.example for intent in INTENTS])
 
-    def __call__(self, message: str, tasks: Collection[str], *, forced: bool = False) -> Route:
-        """The nearest intent among `tasks`. Unless `forced`, it has to be near enough."""
+    def __call__(
+        self, message: str, tasks: Collection[str], *, forced: bool = False, last: str | None = None
+    ) -> Route:
+        """The task that the message describes, or else that of the nearest example.
+
+        Unless `forced`, no task may fit. A description that could be of several tasks is taken to
+        be of `last`, the one that a conversation is at.
+        """
         allowed = [i.task in tasks or (i.task is None and not forced) for i in INTENTS]
         scores = np.where(allowed, self._examples @ self.embed([message])[0], -np.inf)
+        nearest = {
+            t: max(s for s, i in zip(scores, INTENTS, strict=True) if i.task == t) for t in tasks
+        }
+        if described := self._described(message, nearest, last):
+            return Route(described, None, float(nearest[described]), self.embed.name)
         task, move, _ = INTENTS[scores.argmax()]
-        score = float(max(s for s, i in zip(scores, INTENTS, strict=True) if i.task))
+        score = float(max(nearest.values()))
         if task is None or (score < self.embed.threshold and not forced):
             return Route(None, None, score, self.embed.name)
         card = CARDS[task]
@@ -78,6 +103,18 @@ class Router:
         plain = move is not None and card.moves[move].opposite is None
         move = move if plain and score >= self.embed.threshold else None
         return Route(task, cued(message, card) or move, score, self.embed.name)
+
+    def _described(self, message: str, nearest: dict[str, float], last: str | None) -> str | None:
+        """The tagger knows how states are described, and the examples what each task is about."""
+        chances = {task: p for task, p in self.read.tasks(message).items() if task in nearest}
+        if sum(chances.values()) < 0.5:
+            return None
+        fits = {
+            task: math.log(chance + _DOUBT) + _TRUST * nearest[task] + _LOYALTY * (task == last)
+            for task, chance in chances.items()
+        }
+        task = max(fits, key=fits.__getitem__)
+        return task if self.read(message, task).wishes else None
 
 
 @cache
@@ -87,7 +124,9 @@ def router(kind: str = "embedding") -> Router:
     note = None
     if kind == "embedding":
         try:
-            return Router(MiniLM())
+            embed = MiniLM()
         except Exception as error:  # the hub, its HTTP client and the tokenizer share no base
             note = f"Routed by words alone: {MODEL} could not be loaded ({type(error).__name__})."
+        else:
+            return Router(embed)
     return Router(Words([intent.example for intent in INTENTS]), note)

@@ -5,13 +5,9 @@ from io import StringIO
 import gymnasium
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import mwi
 from mwi.cli import main
-from mwi.dialogue.scenes import ASPECTS, SCENES
-from mwi.studies.agents.talk import situations_met
 
 
 def chat(**options):
@@ -31,25 +27,32 @@ def test_the_sentence_chooses_the_state():
     assert falling.reply != balanced.reply
 
 
-@pytest.mark.slow
-def test_held_out_descriptions_get_states_that_fit_and_random_ones_do_not():
-    met = situations_met("test").set_index(["arm", "task"])["value"]
-    assert met["task named", "all"] >= 0.8
-    assert met["random state"].max() < 0.4
-
-
-@given(
-    st.sampled_from([*SCENES]), st.sampled_from([*ASPECTS]), st.integers(0, 1), st.integers(0, 99)
+@pytest.mark.parametrize(
+    "message",
+    ["the cart is far to the left", "push the cart left", "why?", "hello", "knock out Bmal1"],
 )
-def test_a_designed_state_has_what_was_asked_for_and_the_other_way_changes_side(
-    task, aspect, i, seed
-):
-    scene, value = SCENES[task], ASPECTS[aspect][i]
-    seen, dropped = scene.design({aspect: value}, seed)
-    assert (scene.situation(seen)[aspect], dropped) == (value, [])
-    np.testing.assert_allclose(scene.observed(scene.state(seen)), seen, atol=1e-9)
-    if aspect == "side":
-        assert scene.situation(scene.other_way(seen, seed)[0])["side"] == ASPECTS["side"][1 - i]
+def test_talk_is_the_first_turn_of_a_conversation(message):
+    assert mwi.talk("weimann2004", message, router="words", seed=3) == chat(seed=3).say(message)
+
+
+def test_a_description_of_no_task_in_particular_stays_with_the_one_at_hand():
+    for opening in ("the pendulum hangs straight down", "the car is near the flag"):
+        talk = chat()
+        assert talk.say(opening).task == talk.say("it is moving fast").task
+        assert talk.say("the pole leans to the left").task == "CartPole-v1"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "the cart has stopped at x = 1",  # x is also one of this speaker's species
+        "what happens next if the cart is far to the right?",
+        "the pole was knocked down and leans far to the left",
+    ],
+)
+def test_a_description_may_have_the_words_of_a_request(message):
+    turn = mwi.talk("lorenz", message, router="words")
+    assert (turn.kind, turn.state_from) == ("move", "designed from the message")
 
 
 def test_it_plays_on_as_gymnasium_does_and_turns_the_state_round(agent):

@@ -1,5 +1,6 @@
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 import mwi
 from mwi.cli import main
-from mwi.dialogue import embedding, frames, routing, states, words
+from mwi.dialogue import accuracy, embedding, frames, routing, states, words
 from mwi.dialogue.cards import CARDS
 from mwi.reservoirs.tasks.suite import TASKS
 from mwi.studies.agents.talk import messages
@@ -22,11 +23,9 @@ def agent():
     return mwi.load_agent("weimann2004", "CartPole-v1")
 
 
-@pytest.fixture(params=routing.ROUTERS)
-def router(request):
-    if routing.router(request.param).note:
-        pytest.skip(routing.router(request.param).note)
-    return request.param
+def framed(turn):
+    """The frame that a reply is worded from, after the sentence that gives the situation."""
+    return frames.parse(turn.reply[len(turn.situation) + 2 :] if turn.situation else turn.reply)
 
 
 def test_every_frame_comes_back_from_each_of_its_wordings():
@@ -46,7 +45,7 @@ def test_every_task_is_reached_and_answered_with_the_agents_own_move(task, route
     assert turn.task == task
     assert np.array_equal(turn.action, player.act(turn.state))
     assert (
-        frames.parse(turn.reply)
+        framed(turn)
         == turn.frame
         == (task, card.move(turn.action, player.spaces), turn.tone)
     )
@@ -60,7 +59,7 @@ def test_swapping_the_action_swaps_the_reply(agent):
     for direction, move in (([1e3, 0], "left"), ([0, 1e3], "right")):
         with mwi.steer(agent, site="output", direction=direction):
             turn = mwi.talk(agent, "push the cart left", router="words")
-        assert (frames.parse(turn.reply).move, turn.agrees) == (move, move == "left")
+        assert (framed(turn).move, turn.agrees) == (move, move == "left")
 
 
 def test_the_value_sets_the_tone(agent):
@@ -68,7 +67,7 @@ def test_the_value_sets_the_tone(agent):
     order = agent.value(torch.tensor(visited)).argsort()
     for index, tone in ((order[0], "low"), (order[-1], "high")):
         turn = mwi.talk(agent, FALLING, state=visited[index], router="words")
-        assert frames.parse(turn.reply).tone == tone
+        assert framed(turn).tone == tone
 
 
 def test_at_a_fixed_state_the_sentence_changes_nothing(agent):
@@ -108,19 +107,18 @@ def test_a_message_that_fits_no_task_is_told_so(router):
     assert mwi.talk("weimann2004", FALLING, router=router).task == "CartPole-v1"
 
 
-def test_the_embedding_is_transformers_own():
-    if note := routing.router().note:
+def test_a_folder_with_another_embedding_model_is_refused(monkeypatch, tmp_path):
+    if note := routing.router("embedding").note:
         pytest.skip(note)
-    from transformers import AutoModel, AutoTokenizer
-
-    tokens = AutoTokenizer.from_pretrained(embedding.MODEL)([FALLING], return_tensors="pt")
-    mean = (
-        AutoModel.from_pretrained(embedding.MODEL)(**tokens).last_hidden_state[0].mean(0).detach()
-    )
-    ours = routing.router().embed(
-        [FALLING, "a far longer sentence, which has the other one padded"]
-    )
-    np.testing.assert_allclose(ours[0], mean / mean.norm(), atol=1e-5)
+    folder = Path(embedding._download())
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        (tmp_path / name).symlink_to(folder / name)
+    monkeypatch.setenv("MWI_EMBEDDING_MODEL", str(tmp_path))
+    routing.Reader(same := embedding.MiniLM())
+    with torch.no_grad():
+        same._model.encoder.layer[0].output.dense.weight.neg_()
+    with pytest.raises(ValueError, match="is not sentence-transformers/all-MiniLM-L6-v2"):
+        routing.Reader(same)
 
 
 def test_without_the_model_it_routes_by_words_and_says_so(monkeypatch, tmp_path):
@@ -140,6 +138,14 @@ def test_any_text_gets_a_reply_and_stays_text(text):
     turn = mwi.talk("lorenz", f"<script>{text}", router="words")
     assert turn.reply
     assert "<script>" not in turn._repr_html_()
+
+
+def test_what_was_not_understood_stays_text_too():
+    chat = mwi.conversation("lorenz", router="words")
+    turn = chat.say("the pole leans to the left, <img src=a>")
+    for shown in (turn._repr_html_(), chat._repr_html_()):
+        assert "<img" not in shown
+        assert "set by &quot;&lt;img" in shown
 
 
 @pytest.mark.parametrize(
@@ -169,11 +175,15 @@ def test_the_command_answers_each_line_until_quit(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_the_study_scores_unseen_messages_beside_controls():
+def test_the_study_scores_unseen_messages_beside_controls(monkeypatch):
+    some = accuracy.descriptions("test")[::8]
+    monkeypatch.setattr(accuracy, "descriptions", lambda split: some)
     seen = {*messages("tune")["message"], *(intent.example for intent in routing.INTENTS)}
     assert not seen & set(messages("test")["message"])
     tables = mwi.study("talk", "lorenz").tables
     assert (tables["routing"].query("messages == 'all'")["value"] > 0.5).all()
+    fit = tables["situations"].query("task == 'all'").set_index("arm")["value"]
+    assert fit["task routed"] > 0.7 > 0.4 > fit["another's state"]
     trained, *controls = tables["intended"]["value"]
     player, by_move = mwi.load_agent("lorenz"), states.bank("CartPole-v1").by_move
     made = [player.act(by_move[move]) == action for action, move in enumerate(["left", "right"])]

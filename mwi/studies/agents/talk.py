@@ -9,10 +9,9 @@ import pandas as pd
 import torch
 
 from mwi import stats
-from mwi.dialogue import routing, situations, states
+from mwi.dialogue import accuracy, routing, states
 from mwi.dialogue.cards import CARDS
-from mwi.dialogue.scenes import ASPECTS, SCENES
-from mwi.dialogue.turns import Speaker, agents_of
+from mwi.dialogue.speakers import Speaker, agents_of
 from mwi.models.catalogue import DATA
 from mwi.reservoirs.policy import Policy
 from mwi.results import Panel, bars
@@ -28,10 +27,10 @@ def messages(split: str) -> pd.DataFrame:
 
 def panels(speaker: Speaker) -> list[Panel]:
     agents = {task: load() for task, load in agents_of(speaker, None).items()}
-    by_task = {task: _agreement(agent) for task, agent in agents.items()}
+    agreement = {task: _agreement(agent) for task, agent in agents.items()}
     arms = {"arm": ["trained", "untrained", "shuffled decoder"]}
-    tables = {task: stats.means(moves, arms) for task, moves in by_task.items()}
-    every_move = np.concatenate([*by_task.values()])
+    tables = {task: stats.means(moves, arms) for task, moves in agreement.items()}
+    every_move = np.concatenate([*agreement.values()])
     return [
         Panel(
             "routing",
@@ -41,9 +40,9 @@ def panels(speaker: Speaker) -> list[Panel]:
         ),
         bars(
             "situations",
-            "The share of model-labelled descriptions, none used in tuning, whose state has every "
-            "labelled aspect: with the task named, with it routed too, and for a random state.",
-            situations_met("test"),
+            "The share of model-labelled descriptions, none used in tuning, that get a state which "
+            "fits all that they say. The control gives each the state of another description.",
+            _situations(),
             x="task",
             by="arm",
             y="states that fit",
@@ -90,22 +89,15 @@ def _routing() -> pd.DataFrame:
     return stats.stack(tables, "router")
 
 
-def situations_met(split: str) -> pd.DataFrame:
-    table = pd.read_csv(DATA / "talk" / "situations.csv", keep_default_na=False)
-    table, route, met = table[table["split"] == split], routing.router("embedding"), []
-    for seed, row in enumerate(table.to_dict("records")):
-        scene, wanted = SCENES[row["task"]], situations.read(row["message"], row["task"])
-        drawn = scene.observed(scene.draw(np.random.default_rng(seed), 100)[0])
-        designed, random = (
-            all(scene.holds(seen)[row[aspect]] for aspect in ASPECTS if row[aspect])
-            for seen in (scene.design(wanted, seed)[0], drawn)
-        )
-        met.append(
-            [designed, designed and route(row["message"], CARDS).task == row["task"], random]
-        )
-    groups = {"all": np.ones(len(table), bool)} | {task: table["task"] == task for task in SCENES}
-    arms = {"arm": ["task named", "task routed", "random state"]}
-    return stats.stack({k: stats.means(np.array(met)[v], arms) for k, v in groups.items()}, "task")
+def _situations() -> pd.DataFrame:
+    table = accuracy.descriptions("test")
+    named = accuracy.answers(table, named=True)
+    arms = {
+        "task routed": accuracy.fitted(table, accuracy.answers(table, named=False)),
+        "task named": accuracy.fitted(table, named),
+        "another's state": accuracy.unrelated(table, named),
+    }
+    return accuracy.by_task(table, arms)
 
 
 def _agreement(agent: Policy) -> np.ndarray:
