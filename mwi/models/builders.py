@@ -1,25 +1,40 @@
-"""Weights and a card as a TransformerLens model. No other module builds one."""
+"""Weights and a card, built into a TransformerLens model. No other module builds one."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from mwi.inputs import uncompiled
 from mwi.models.checkpoint import Checkpoint
-from mwi.models.config import EPS, Config
+from mwi.models.config import EPS
 from mwi.store import fingerprint
 
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformer
     from transformer_lens.model_bridge import TransformerBridge
 
+
+def _relu2(x: Tensor) -> Tensor:
+    positive = x.relu()
+    return positive.square() if x.requires_grad else positive.mul_(positive)
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu2": _relu2,
+    "gelu": F.gelu,
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
 _TO_BRIDGE = {
     **{f"W_{part}": (f"{part.lower()}.weight", "h d c", "(h c) d") for part in "QKV"},
     **{f"b_{part}": (f"{part.lower()}.bias", "h c", "(h c)") for part in "QKV"},
@@ -48,6 +63,7 @@ def hooked_transformer(stored: Checkpoint, device: str) -> HookedTransformer:
     config = HookedTransformerConfig(
         **asdict(stored.cfg),
         d_head=stored.cfg.d_head,
+        attn_only=not stored.cfg.d_mlp,
         eps=EPS,
         model_name=stored.card.get("world", "custom"),
         device=device,
@@ -68,19 +84,19 @@ def bridge(stored: Checkpoint, device: str) -> TransformerBridge:
 
     cfg = stored.cfg
     options = {**asdict(cfg), "act_fn": "gelu", "d_head": cfg.d_head, "eps": EPS}
+    options["attn_only"] = not cfg.d_mlp
     with torch.random.fork_rng(devices=[]):
         model = TransformerBridge.boot_native(TransformerBridgeConfig(**options), device=device)
 
-    # The native model has no squared ReLU, and no bias on its logits.
-    if cfg.act_fn == "relu2":
-        model.cfg.act_fn = cfg.act_fn
-        for block in model.blocks:
-            block.mlp.original_component.act = _relu2
+    # The native model lacks some of our activations, and a bias on its logits.
+    model.cfg.act_fn = cfg.act_fn
+    for block in model.blocks if cfg.d_mlp else ():
+        block.mlp.original_component.act = ACTIVATIONS[cfg.act_fn]
     model.unembed.original_component.bias = nn.Parameter(torch.zeros(cfg.d_vocab, device=device))
 
     renamed = {}
     for name, weight in stored.weights.items():
-        new, ours, theirs = _in_bridge(name)
+        new, ours, theirs = in_bridge(name)
         renamed[new] = rearrange(weight, f"{ours} -> {theirs}")
     model.load_state_dict(renamed, strict=True)
     model.card = dict(stored.card)
@@ -89,52 +105,7 @@ def bridge(stored: Checkpoint, device: str) -> TransformerBridge:
     return model.eval()
 
 
-def is_a(model: object, name: str) -> bool:
-    """Whether the model is of a TransformerLens class, which the installed version may lack."""
-    return any(
-        parent.__name__ == name and parent.__module__.startswith("transformer_lens")
-        for parent in type(uncompiled(model)).__mro__
-    )
-
-
-def config_of(model: Any) -> Config | None:
-    """The shape on the card, if the model was built here."""
-    card = getattr(model, "card", None)
-    built_here = is_a(model, "HookedTransformer") or is_a(model, "TransformerBridge")
-    if not (built_here and isinstance(card, dict) and "config" in card):
-        return None
-    return Config(**card["config"])
-
-
-def weights_of(model: Any, cfg: Config) -> dict[str, Tensor] | None:
-    """The model's present weights, under a HookedTransformer's names and shapes.
-
-    None if they are no longer those that `cfg` describes, as after LayerNorm is folded.
-    """
-    state, shapes = uncompiled(model).state_dict(), cfg.shapes()
-    if is_a(model, "HookedTransformer"):
-        fits = {
-            name: weight.shape for name, weight in uncompiled(model).named_parameters()
-        } == shapes
-        return {name: state[name] for name in shapes} if fits else None
-    layouts = {name: _in_bridge(name) for name in shapes}
-    if state.keys() != {new for new, _, _ in layouts.values()}:
-        return None
-    return {
-        name: rearrange(state[new], f"{theirs} -> {ours}", **_heads(ours, cfg))
-        for name, (new, ours, theirs) in layouts.items()
-    }
-
-
-def _heads(axes: str, cfg: Config) -> dict[str, int]:
-    return {"h": cfg.n_heads} if axes.startswith("h ") else {}
-
-
-def _in_bridge(name: str) -> tuple[str, str, str]:
+def in_bridge(name: str) -> tuple[str, str, str]:
     module, _, key = name.rpartition(".")
     new, ours, theirs = _TO_BRIDGE[key]
     return f"{module}.{new}", ours, theirs
-
-
-def _relu2(x: Tensor) -> Tensor:
-    return x.relu().square()

@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from mwi.models.config import Config
 from mwi.store import Format, fingerprint
+from mwi.worlds import registry
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 CARD_FILE, WEIGHTS_FILE = "card.json", "model.safetensors"
+_KEPT = "steps"
 
 _CARD = Format(
     "mwi-model-card",
-    version=1,
+    version=2,
     fields={
         "world": str,
         "revision": int,
@@ -79,7 +81,19 @@ def read(folder: Path) -> Checkpoint:
     shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
     if cfg.n_layers > len(shapes) or cfg.shapes() != shapes:
         raise ValueError(f"{folder / CARD_FILE} is damaged: its config does not fit the weights")
+    registry.learn(card)
     return Checkpoint(card, cfg, weights)
+
+
+def step_folder(run: Path, step: int) -> Path:
+    """Where a run keeps the checkpoint of a step on its way."""
+    return run / _KEPT / f"{step:07d}"
+
+
+def kept(run: Path) -> dict[int, Path]:
+    """The checkpoints that a run has kept so far on its way, in the order of their steps."""
+    folders = (card.parent for card in (run / _KEPT).glob(f"*/{CARD_FILE}"))
+    return dict(sorted((int(each.name), each) for each in folders if each.name.isdecimal()))
 
 
 def _expand(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

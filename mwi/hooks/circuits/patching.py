@@ -16,11 +16,12 @@ from mwi.hooks.access import sites
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.circuits.attribution import attribute
 from mwi.hooks.circuits.effects import Effects
+from mwi.hooks.circuits.pairs import Pairs
 from mwi.hooks.circuits.sweep_grid import Grid, Where
 from mwi.hooks.circuits.sweeps import Sources, run_for, sweep
 from mwi.hooks.core import capture
 from mwi.hooks.core.metrics import Metric, MetricFunction
-from mwi.inputs import prompts
+from mwi.inputs import prompts, splits
 from mwi.inputs.batches import Batch
 from mwi.inputs.prompts import Prompts
 
@@ -54,7 +55,8 @@ def patch(
         model: Any model that mwi's tools take.
         clean: Games or prompts on which the model does the thing of interest, in any form that
             `prompts` takes.
-        corrupt: A partner for each, of the same length, on which it does not.
+        corrupt: A partner for each, on which it does not. It may differ in length if `pos` names
+            positions that both have.
         metric: A function from logits `[game, pos, vocab]` to a number, or better to one for each
             game, which gives intervals. `logits[:, -1]` is each game's own last position.
         over: What to patch in turn: `"head"`, `"neuron"`, `"attn"`, `"mlp"`, `"resid"`, `"embed"`,
@@ -86,10 +88,10 @@ def patch(
     Guide: [patching](patching.md).
     """
     require_one_of(method, _METHODS, "method")
-    text, donors = paired(model, clean, corrupt, direction)
+    pairs = Pairs.of(model, clean, corrupt, direction, pos)
     grid = Grid.of(
         model,
-        text,
+        pairs.text,
         over,
         site=site,
         by_pos=by_pos,
@@ -98,8 +100,8 @@ def patch(
         heads=heads,
         neurons=neurons,
     )
-    run = run_for(Metric(model, text, metric), grid)
-    return _METHODS[method](run, Sources(donors, measured=True))
+    run = run_for(Metric(model, pairs.text, metric), grid)
+    return _METHODS[method](run, Sources.of(model, pairs, metric))
 
 
 @tool
@@ -154,11 +156,6 @@ def ablate(
     require_one_of(method, _METHODS, "method")
     text = prompts.whole(model, games)
     pool = (text if reference is None else prompts.fitted(model, reference))._right_padded()
-    if kind != "zero":
-        if pool._lengths.max() < (longest := int(text._lengths.max())):
-            raise ValueError(f"the reference needs games as long as these, of {longest} tokens")
-        if reference is None and len(pool) < 2:
-            raise ValueError(f"a {kind} ablation of one game needs others: pass reference=")
     grid = Grid.of(
         model,
         text,
@@ -171,37 +168,29 @@ def ablate(
         neurons=neurons,
     )
     if kind == "zero":
-        sources = Sources(fixed=lambda *_: torch.zeros(()))
+        sources = Sources(fixed=lambda points, _: [torch.zeros(())] * len(points))
     elif kind == "mean":
-        if reference is None and (text._lengths == text._lengths.max()).sum() == 1:
-            inputs.warn(
-                f"only game {text._lengths.argmax()} reaches position {longest - 1}, so the mean "
-                "there is its own value and nothing is ablated; pass more games as reference="
-            )
+        _require_others(text, pool, grid)
         sources = _means(model, pool, grid.points)
     else:
-        sources = Sources(_resampled(text, pool, reference is None, seed))
+        sources = Sources(_resampled(text, pool, seed))
     return _METHODS[method](run_for(Metric(model, text, metric), grid), sources)
 
 
-def paired(
-    model: Hookable, clean: inputs.Games, corrupt: inputs.Games, direction: str
-) -> tuple[Prompts, Prompts]:
-    """The games of the run that is edited, and those of the run that gives the activations."""
-    require_one_of(direction, ("denoise", "noise"), "direction")
-    good, bad = prompts.whole(model, clean), prompts.whole(model, corrupt)
-    shapes = f"clean has shape {[*good.tokens.shape]} and corrupt {[*bad.tokens.shape]}"
-    if len(good) != len(bad):
-        raise ValueError(f"{shapes}; patching needs as many of each")
-    if (differ := good._lengths != bad._lengths).any():
-        game = int(differ.byte().argmax())
+def _require_others(text: Prompts, pool: Prompts, grid: Grid) -> None:
+    """Where no other game reaches, the mean would be a game's own value and ablate nothing."""
+    whole, (own, theirs) = Batch.of(text, torch.arange(len(text))), splits.copies_among(text, pool)
+    edited = torch.stack([whole.mask if (at := s.of(whole)) is None else at for s in grid.spans])
+    reach = (edited.any(0) * torch.arange(1, whole.width + 1)).amax(1).numpy()
+    lengths = pool._lengths.numpy()
+    longest = theirs[lengths.argmax()]
+    others = np.where(own == longest, lengths[theirs != longest].max(initial=0), lengths.max())
+    if (short := reach > others).any():
+        game = int(short.argmax())
         raise ValueError(
-            f"pair {game} is of unequal length: {good._lengths[game]} clean tokens and "
-            f"{bad._lengths[game]} corrupt ({shapes})"
+            f"no other game reaches position {reach[game] - 1} of game {game}, so there is no mean "
+            "to put there; pass other games as long as that as reference=, or use kind='zero'"
         )
-    if good.tokens.shape != bad.tokens.shape or not torch.equal(good.mask, bad.mask):
-        raise ValueError(f"{shapes}, padded differently; pad both on one side and to one width")
-    return (bad, good) if direction == "denoise" else (good, bad)
 
 
 def _means(model: Hookable, pool: Prompts, points: list[Point]) -> Sources:
@@ -218,16 +207,17 @@ def _means(model: Hookable, pool: Prompts, points: list[Point]) -> Sources:
         found = means[point][None, : batch.width]
         return found[..., : batch.width] if point.kind in sites.ATTENTION else found
 
-    return Sources(fixed=mean)
+    return Sources(fixed=lambda points, batch: [mean(point, batch) for point in points])
 
 
-def _resampled(text: Prompts, pool: Prompts, same: bool, seed: int) -> Prompts:
+def _resampled(text: Prompts, pool: Prompts, seed: int) -> Prompts:
     """For each game another that is at least as long, cut to its length and laid out as it is."""
     rng, lengths, donors = np.random.default_rng(seed), pool._lengths.numpy(), []
+    own, theirs = splits.copies_among(text, pool)
     for game, length in enumerate(text._lengths.tolist()):
-        eligible = np.setdiff1d(np.flatnonzero(lengths >= length), [game] if same else [])
+        eligible = np.flatnonzero((lengths >= length) & (theirs != own[game]))
         if not eligible.size:
-            raise ValueError(f"no other game is as long as game {game}; pass reference=")
+            raise ValueError(f"no other game is as long as game {game}; pass others as reference=")
         donors.append(rng.choice(eligible))
     tokens = pool.tokens[donors]
     if tokens.ndim > 2 or not tokens.is_floating_point():  # an agent's game may be one observation

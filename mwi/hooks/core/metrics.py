@@ -17,7 +17,7 @@ from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core import capture
 from mwi.hooks.core.edits import as_tensor, precise
 from mwi.hooks.core.one_position import OnePosition
-from mwi.inputs.batches import Batch, batches
+from mwi.inputs.batches import Batch, batches, games_per_batch
 from mwi.inputs.prompts import Prompts
 
 MetricFunction: TypeAlias = Callable[[Tensor], Any]
@@ -44,7 +44,13 @@ class Metric:
     game's last. One that reads padding in any other way is refused.
     """
 
-    def __init__(self, model: Hookable, text: Prompts, function: MetricFunction) -> None:
+    def __init__(
+        self,
+        model: Hookable,
+        text: Prompts,
+        function: MetricFunction,
+        most_tokens: int | None = None,
+    ) -> None:
         if not callable(function):
             raise TypeError(
                 f"a metric is a function of the logits, not a {type(function).__name__}"
@@ -52,11 +58,14 @@ class Metric:
         self.model, self.text, self._function, self.point = model, text, function, None
         if isinstance(function, OfActivations):
             self.point = sites.locate(model, function.site, function.layer)
-        self.batches = batches(model, text)
+        size = games_per_batch(model, width := text.mask.shape[1])
+        self.batches = batches(
+            model, text, None, min(size, max((most_tokens or size * width) // width, 1))
+        )
         self.places: Int[Tensor, " game"] | None = None
         """The one place that is read in each game, if no more are."""
 
-        longest = Batch.of(text, [text._lengths.argmax()])
+        longest = Batch.longest(text)
         example = self.raw(longest)
         self._by_position = example.ndim > 2 and example.shape[:2] == (1, longest.width)
         self.reads_hooks = example.shape[:1] != (1,) or self._looks_elsewhere(example, longest)
@@ -112,7 +121,13 @@ class Metric:
             joined = self._joined(outputs).clone().requires_grad_()
             total = (joined if self.reads_hooks else self._of(joined.clone())).sum()
             require_gradient(total)
-            return torch.autograd.grad(total, joined)[0]
+            (found,) = torch.autograd.grad(total, joined)
+        if not found.isfinite().all():
+            raise ValueError(
+                "the metric is finite, but its own gradient is NaN or infinite, as that of a "
+                "square root is at 0; use method='exact', which needs none"
+            )
+        return found
 
     @property
     def _first_padded(self) -> int:
@@ -234,6 +249,14 @@ class Metric:
 def require_gradient(value: Tensor) -> None:
     if not value.requires_grad:
         raise ValueError("attribution needs a metric that torch can differentiate")
+
+
+def require_finite_gradient(slope: Tensor, where: str) -> None:
+    if not slope.sum().isfinite():
+        raise ValueError(
+            f"the model's gradient at {where} is NaN or infinite, though the metric and its own "
+            "gradient are finite; use method='exact', or a model in float32"
+        )
 
 
 def count_aloud(values: Float[Tensor, "#game *cell"]) -> None:

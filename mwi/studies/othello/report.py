@@ -29,7 +29,7 @@ from mwi.hooks.probes.training import train_probe
 from mwi.inputs.prompts import Prompts
 from mwi.models.catalogue import locate
 from mwi.models.loading import load
-from mwi.scoring.board_edits import EditScore, NoEditsError, score_edits
+from mwi.studies.othello.board_edits import EditScore, NoEditsError, score_edits
 from mwi.worlds.base import FIT_SEED, TUNE_SEED, Episodes, World
 
 PROBE_GAMES = 1000
@@ -114,7 +114,7 @@ def in_one_pass(model: Any, probe: Probe, games: Episodes) -> tuple[Evaluation, 
     """The stream that the probe reads also gives the logits."""
     if probe.site != "resid_post":
         return evaluate(model, games), probe.score(model, games)
-    points, scorer = probe._check(model, expect_same=True), Scorer(model, games)
+    points, scorer = probe._check(model), Scorer(model, games)
     data, engine = (
         Labelled.of(model, games, "board"),
         transformer_of(model, "a report"),
