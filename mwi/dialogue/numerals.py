@@ -19,6 +19,7 @@ _UNITS = {
     rf"rad(?:ian)?s?\b{_PER_SECOND}?": ("rad", 1.0),
     r"rpm\b|(?:revolutions?|turns?) (?:per|a) minute": ("rad/s", math.pi / 30),
     rf"(?:rev(?:olution)?s?|turns?|rotations?){_PER_SECOND}|hz\b": ("rad/s", 2 * math.pi),
+    r"(?:revolutions?|turns?)\b": ("rad", 2 * math.pi),
     r"km/h|kph\b|kilomet(?:er|re)s? (?:per|an) hour": ("m", 1 / 3.6),
     r"mph\b|miles? (?:per|an) hour": ("m", 0.44704),
     r"cm\b|centimet(?:er|re)s?\b": ("m", 0.01),

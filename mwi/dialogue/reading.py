@@ -66,6 +66,8 @@ class Reader:
             quantity = scene(task).quantities[name]
             side, size = (found[mark].value if mark in found else None for mark in ("side", "size"))
             spans = found.pop("number").spans if "number" in found else []
+            if size == "zero" and quantity.centre:  # the word "zero" is then not the centre
+                spans += found["size"].spans
             free = (n for span in spans for n in numbers if _meet(span, n[:2]) and n not in taken)
             if number := next((n for n in free if n.fits(quantity.unit)), None):
                 taken.add(number)
