@@ -38,11 +38,11 @@ for name in ("properties", "sign test", "contingency", "primitives"):
 lost = tables["knock-outs"].query("task == 'CartPole-v1'")
 print((lost["value"] > 100).groupby(lost["hold"]).agg(["sum", "size"]), end="\n\n")
 show(
-    ["Task", "Reservoir", "Steps", "Held-out return", "Sampling", "Random"],
+    ["Task", "Agent", "Steps", "Held-out return", "Sampling", "Random"],
     (
         [
             r.task,
-            r.reservoir,
+            r.agent,
             f"{r.steps:,}",
             f"{r.value:z,.0f} ({r.low:z,.0f} to {r.high:z,.0f})",
             f"{r.sampled:z,.0f}",

@@ -2,6 +2,10 @@
 
 Of several runs of one reservoir on one task, the lowest seed that solves it on the tuning episodes
 is taken, or else the best there. The returns on an agent's card play no part.
+
+Nothing is overwritten: where the reservoir has an agent for the task, the new one is its next
+version. That is shipped whatever its return, and its card says whether it `improves` on the best
+earlier one on the tuning episodes. A run of `mlp` is shipped as `mlp-control`.
 """
 
 import sys
@@ -11,25 +15,43 @@ from pathlib import Path
 import numpy as np
 
 from mwi.models import agent_file
-from mwi.models.catalogue import AGENTS
 from mwi.reservoirs.policy import Policy
 from mwi.reservoirs.tasks.play import TUNING_SEED
-from mwi.reservoirs.tasks.suite import slug
-from mwi.store import write_bytes
 from mwi.train.ppo.algorithm import fast_player
 from mwi.train.ppo.run import returns
 
 SOLVED = {"CartPole-v1": 475, "MountainCarContinuous-v0": 90}  # gymnasium's thresholds
 
-runs = defaultdict(dict)
-for path in map(agent_file.locate, map(Path, sys.argv[1:])):
-    card = agent_file.read_card(path)
-    runs[card["reservoir"], card["task"]][card["seed"]] = path
-for (name, task), by_seed in runs.items():
-    scores = dict.fromkeys(sorted(by_seed), 0.0)
-    for seed in scores if task in SOLVED else ():
-        player = fast_player(agent_file.read(by_seed[seed], Policy))
-        scores[seed] = float(np.mean(returns(player, task, TUNING_SEED)))
-    seed = max(scores, key=lambda seed: min(scores[seed], SOLVED.get(task, 0)))
-    write_bytes(AGENTS / slug(task) / f"{name}.safetensors", by_seed[seed].read_bytes())
-    print(f"{name} on {task}: seed {seed}", *[scores] * any(scores.values()))
+
+def tuning_return(path: Path) -> float:
+    policy = agent_file.read(path, Policy)
+    return float(np.mean(returns(fast_player(policy), policy.card["task"], TUNING_SEED)))
+
+
+def ship(name: str, task: str, runs: list[Path]) -> str:
+    scores = {path: tuning_return(path) for path in runs}
+    chosen = max(runs, key=lambda path: min(scores[path], SOLVED.get(task, np.inf)))
+    policy = agent_file.read(chosen, Policy)
+    card, earlier = policy.card, agent_file.versions(name, task)
+    for version in earlier:
+        old = agent_file.read_card(agent_file.shipped_path(version, task))
+        if old["fingerprint"] == card["fingerprint"]:
+            return f"already shipped as {version}"
+    said = f"seed {card['seed']}, with {scores[chosen]:,.1f} on the tuning episodes"
+    if earlier:
+        best = tuning_return(agent_file.shipped_path(agent_file.best_version(name, task), task))
+        card["improves"], name = scores[chosen] > best, f"{name}-v{len(earlier) + 1}"
+        said += f" against {best:,.1f} before"
+    agent_file.write(agent_file.shipped_path(name, task), policy, card)
+    return f"shipped as {name}: {said}"
+
+
+if __name__ == "__main__":
+    found = defaultdict(dict)
+    for path in map(agent_file.locate, map(Path, sys.argv[1:])):
+        card = agent_file.read_card(path)
+        # A shipped name wins over a folder, and users may well have a folder that is called mlp.
+        name = "mlp-control" if card["reservoir"] == "mlp" else card["reservoir"]
+        found[name, card["task"]][card["seed"]] = path
+    for (name, task), by_seed in found.items():
+        print(f"{name} on {task}:", ship(name, task, [by_seed[seed] for seed in sorted(by_seed)]))

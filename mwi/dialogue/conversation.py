@@ -353,8 +353,8 @@ def conversation(
     words: they choose a state or an experiment, and the reply is worded from what the agent does.
 
     Args:
-        agent: A reservoir's name, which stands for all its shipped agents; a run's folder; or a
-            loaded agent, with any edits that are in force on it.
+        agent: A reservoir's name, which stands for its best shipped agent on each task; a run's
+            folder; or a loaded agent, with any edits that are in force on it.
         task: The task's gymnasium id, in place of the one that each message suggests.
         knock_out: Genes or reactions that are knocked out from the start, by id or by name.
         seed: Of what messages leave open in the states, and of the wording.

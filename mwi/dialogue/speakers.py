@@ -48,12 +48,11 @@ def agents_of(speaker: Speaker, task: str | None) -> Mapping[str, Callable[..., 
         agents = {speaker.card["task"]: lambda kind=None: speaker}
     else:
         shipped = shipped_agents().get(speaker, []) if isinstance(speaker, str) else []
-        paths = [agent_file.locate(speaker, name) for name in shipped] or [
-            agent_file.locate(speaker)
-        ]
+        best = {each: agent_file.best_version(str(speaker), each) for each in shipped}
+        paths = [agent_file.shipped_path(name, each) for each, name in best.items()]
         agents = {
             agent_file.read_card(path)["task"]: partial(agent_file.read, path, kind=Policy)
-            for path in paths
+            for path in paths or [agent_file.locate(speaker)]
         }
     if task is not None and task not in agents:
         raise ValueError(f"there is no agent for {task!r}; this one plays {', '.join(agents)}")

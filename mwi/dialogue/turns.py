@@ -29,8 +29,8 @@ def talk(
     the message.
 
     Args:
-        agent: A reservoir's name, which stands for all its shipped agents; a run's folder; or a
-            loaded agent, with any edits that are in force on it.
+        agent: A reservoir's name, which stands for its best shipped agent on each task; a run's
+            folder; or a loaded agent, with any edits that are in force on it.
         message: Up to 2,000 characters.
         task: The task's gymnasium id, in place of the one that the message suggests.
         state: The observation to act on, in place of the one that the message describes.

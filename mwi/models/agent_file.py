@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -44,6 +45,26 @@ def read_card(path: Path) -> dict[str, Any]:
     return _AGENT.read_header(path)["card"]
 
 
+def versions(name: str, task: str) -> list[str]:
+    """The shipped agents `name`, `name-v2`, `name-v3` and so on for `task`, the oldest first.
+
+    A shipped name keeps its weights for good, so new weights are shipped as the next version.
+    """
+    names = (name if n == 1 else f"{name}-v{n}" for n in count(1))
+    return [*takewhile(lambda each: shipped_path(each, task).exists(), names)]
+
+
+def best_version(name: str, task: str) -> str:
+    """The newest version that did better than those before it, on episodes kept for that choice."""
+    first, *later = versions(name, task)
+    better = (each for each in reversed(later) if read_card(shipped_path(each, task))["improves"])
+    return next(better, first)
+
+
+def shipped_path(name: str, task: str) -> Path:
+    return AGENTS / slug(task) / f"{name}.safetensors"
+
+
 def locate(agent: str | os.PathLike[str], task: str | None = None) -> Path:
     """An agent's file. A shipped name wins over a folder of that name; write `./name`."""
     agents = shipped_agents()
@@ -52,7 +73,7 @@ def locate(agent: str | os.PathLike[str], task: str | None = None) -> Path:
         if task not in agents[agent]:
             asked = "name a task" if task is None else f"no agent is shipped for {task!r}"
             raise ValueError(f"{asked}: {agent} plays {', '.join(agents[agent])}")
-        return AGENTS / slug(str(task)) / f"{agent}.safetensors"
+        return shipped_path(agent, str(task))
     path = Path(agent).expanduser()
     if not path.exists():
         raise FileNotFoundError(

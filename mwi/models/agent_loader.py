@@ -23,9 +23,9 @@ def load_agent(
     """Load a trained agent: a policy that acts through a reservoir, with hook points inside.
 
     Args:
-        agent: The name of a reservoir that has shipped agents (`mwi list` prints them), or the
-            folder or file that `train_agent` wrote.
-        task: The task's gymnasium id, if that reservoir has agents for several.
+        agent: The name of shipped agents (`mwi list` prints them), or the folder or file that
+            `train_agent` wrote. A name keeps its weights, and newer ones end in `-v2` and so on.
+        task: The task's gymnasium id, if that name has agents for several.
         function: If the reservoir is a Python function, that function. Code is never stored.
 
     Returns:

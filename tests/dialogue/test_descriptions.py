@@ -24,7 +24,11 @@ def said(message, router="words", **options):
     [
         ("the pole stands dead upright", "CartPole-v1", lambda s: abs(s[2]) < 0.01),
         ("the cart is far left but racing right", "CartPole-v1", lambda s: s[0] < -1.5 < 1 < s[1]),
-        ("the pole leans right while the cart rolls left", "CartPole-v1", lambda s: s[1] < 0 < s[2]),
+        (
+            "the pole leans right while the cart rolls left",
+            "CartPole-v1",
+            lambda s: s[1] < 0 < s[2],
+        ),
         ("the pendulum is spinning clockwise very fast", "Pendulum-v1", lambda s: s[2] < -4),
         ("the pendulum hangs straight down", "Pendulum-v1", lambda s: s[0] < -0.99),
         ("the lower link is folded back", "Acrobot-v1", lambda s: s[2] < -0.9),
@@ -62,6 +66,7 @@ def test_every_named_observation_can_be_set_low_high_or_to_a_number(router, task
         ("cart position 1, cart velocity \u22120.5, pole angle 0.1", 1, -0.5),
         ("the pendulum's angle is 270 degrees", 1, -1),
         ("the car is on the right hill at position 0.3", 0, 0.3),
+        ("the car's position is zero", 0, 0),  # and not the valley's floor, which is its centre
     ],
 )
 def test_a_number_is_met_in_the_observations_own_unit(router, message, index, value):
@@ -76,6 +81,7 @@ def test_a_number_is_met_in_the_observations_own_unit(router, message, index, va
         ("a hundred and eighty degrees", [math.pi]),
         ("theta1 is 3pi/4", [0.75 * math.pi]),
         ("one and a half, or half a metre", [1.5, 0.5]),
+        ("a quarter turn", [math.pi / 2]),
         ("60 rpm", [2 * math.pi]),
         ("1e999", []),
     ],

@@ -95,7 +95,9 @@ def test_the_server_routes_and_designs_but_the_agent_answers(local):
     assert turn.state[2] == pytest.approx(-0.1)
     assert turn.reply == mwi.talk("lorenz", "hello", state=turn.state, router="words").reply
     assert (turn.notes, turn.paraphrase) == ((), "I push right, [2Jhappily.")
-    assert {(path, body["model"]) for path, _, body in local.seen} == {("/v1/chat/completions", "m")}
+    assert {(path, body["model"]) for path, _, body in local.seen} == {
+        ("/v1/chat/completions", "m")
+    }
     routing, designing, paraphrasing = (json.dumps(body) for *_, body in local.seen)
     assert ["about to fall over" in x for x in (routing, designing, paraphrasing)] == [1, 1, 0]
 

@@ -12,6 +12,7 @@ import mwi
 from mwi.cli import main
 from mwi.dialogue import accuracy, embedding, frames, routing, states, words
 from mwi.dialogue.cards import CARDS
+from mwi.models import agent_file, catalogue
 from mwi.reservoirs.tasks.suite import TASKS
 from mwi.studies.agents.talk import messages
 
@@ -41,18 +42,33 @@ def test_every_frame_comes_back_from_each_of_its_wordings():
 @pytest.mark.parametrize("task", TASKS)
 def test_every_task_is_reached_and_answered_with_the_agents_own_move(task, router):
     turn = mwi.talk("weimann2004", CARDS[task].examples[1], router=router)
-    player, card = mwi.load_agent("weimann2004", task), CARDS[task]
+    player, card = mwi.load_agent(agent_file.best_version("weimann2004", task), task), CARDS[task]
     assert turn.task == task
     assert np.array_equal(turn.action, player.act(turn.state))
-    assert (
-        framed(turn)
-        == turn.frame
-        == (task, card.move(turn.action, player.spaces), turn.tone)
-    )
+    assert framed(turn) == turn.frame == (task, card.move(turn.action, player.spaces), turn.tone)
     assert json.loads(json.dumps(turn._plain()))["reply"] in str(turn)
     if player.spaces.discrete:
         covered = sorted(action for move in card.moves.values() for action in move.actions)
         assert covered == list(range(player.spaces.n_outputs))
+
+
+def test_a_name_speaks_through_its_best_version_and_loads_its_own_weights(monkeypatch, tmp_path):
+    task, seen = "CartPole-v1", [0, 0, 0.1, 0.5]
+    first, better, worse = (mwi.load_agent(x) for x in ("lorenz", "tyson1999", "tyson1991"))
+    for module in (agent_file, catalogue):
+        monkeypatch.setattr(module, "AGENTS", tmp_path)
+    (tmp_path / task).mkdir()
+    agent_file.write(tmp_path / task / "a.safetensors", first, first.card)
+    for name, each in (("a-v2", better), ("a-v3", worse)):
+        card = each.card | {"improves": each is better}
+        agent_file.write(tmp_path / task / f"{name}.safetensors", each, card)
+
+    def value(speaker):
+        return mwi.talk(speaker, FALLING, state=seen, router="words").value
+
+    assert len({value(each) for each in (first, better, worse)}) == 3
+    assert (value("a"), value("a-v3")) == (value(better), value(worse))
+    assert value(mwi.load_agent("a")) == value(first)
 
 
 def test_swapping_the_action_swaps_the_reply(agent):

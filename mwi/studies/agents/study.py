@@ -42,11 +42,13 @@ def _shipped() -> Panel:
             card = agent_file.read_card(agent_file.locate(name, task))
             row = stats.means(np.array(card["returns"]), {"task": [task]})
             run = {key: card[key] for key in ("reservoir", "seed", "steps")}
+            run["agent"] = name
             run["training"] = returns.final_reward(np.array(card["curve"], dtype=float))
             run["sampled"] = np.mean(card.get("sampled_returns", np.nan))
             rows.append(row.assign(**run, random=np.mean(card["random_returns"])))
     columns = [
         "task",
+        "agent",
         "reservoir",
         "seed",
         "steps",
