@@ -183,3 +183,20 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         store.write_bytes(tmp_path / "file", b"new")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_version_3_of_probes_and_2_of_circuits_still_open(request, stored):
+    folder, model = request.config.rootpath / "tests/fixtures", mwi.load(stored)
+    expected, probe = (
+        np.load(folder / "v3/expected.npz"),
+        mwi.load_probe(folder / "v3/numbers.probe.safetensors"),
+    )
+    tokens = torch.from_numpy(expected["tokens"])
+    np.testing.assert_allclose(probe.predict(model, tokens), expected["read"], atol=1e-3)
+    with torch.no_grad(), mwi.intervene(model, probe, to=9.0):
+        np.testing.assert_allclose(model(tokens)[:, -1], expected["logits"], atol=1e-3)
+    assert mwi.load_circuit(folder / "v2/circuit.json").edges == [
+        "input->logits",
+        "input->m1",
+        "input->a0.h2<k>",
+    ]

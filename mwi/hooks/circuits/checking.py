@@ -157,7 +157,7 @@ def _minimality(
     tester: Tester, kept: list[int], samples: int, rng: np.random.Generator, rounding: float
 ) -> tuple[pd.DataFrame, tuple[float, float, bool | None]]:
     """An added edge comes with a random path, as alone it would seldom be connected."""
-    paths, inflated = Paths(tester.graph), []
+    paths, inflated = Paths(tester.graph), list[list[int]]()
     for _ in range(20 * _MOST_ADDED):
         if len(inflated) < 2 * min(samples, _MOST_ADDED) and (new := {*paths.one(rng)} - {*kept}):
             inflated += [[*kept, *new], [*kept, *rng.permutation(sorted(new))[1:].tolist()]]

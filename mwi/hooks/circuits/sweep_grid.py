@@ -106,8 +106,8 @@ class Grid:
         if listed is not None and "pos" in listed:
             if by_pos or pos is not None:
                 raise ValueError("these units have positions of their own; leave out pos=, by_pos=")
-            places, own = {}, listed["pos"].tolist()
-            spans = [Span(positions.in_text(place, text)) for place in own]
+            places: dict[str, Sequence[Any]] = {}
+            spans = [Span(positions.in_text(place, text)) for place in listed["pos"].tolist()]
         else:
             places, spans = spans_of(text, pos, by_pos or over == "head_pos")
         axes: dict[str, Sequence[Any]] = {

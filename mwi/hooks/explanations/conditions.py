@@ -45,7 +45,8 @@ class Conditions:
     @classmethod
     def of(cls, model: Hookable, games: inputs.Games, labels: Labels) -> Conditions:
         named: list[Condition] = []
-        columns, known, layout = [], np.True_, None
+        known: Any = np.True_
+        columns, layout = [], None
         for name, label in _by_name(labels).items():
             data = Labelled.of(model, games, _tokens(model, games) if _is_token(label) else label)
             target = data.checked(data.rows)

@@ -203,20 +203,20 @@ def _inputs(
             found = (within.by_neuron(engine.blocks[i], acts[i][real], weights) for i in below)
             sums["neurons"] = torch.cat([torch.einsum("gn,nus->gus", by_game, x) for x in found], 1)
         tally.add(each.rows(data), **sums)
-    total, sides = tally["total"][:, None], [*SIDES.values()]
-    parts = np.hstack([tally["parts"], total - tally["parts"].sum(1, keepdims=True)])
-    table = stats.table(parts, total, {"component": writers.names, "side": sides})
+    whole, sides = tally["total"][:, None], [*SIDES.values()]
+    cells = np.hstack([tally["parts"], whole - tally["parts"].sum(1, keepdims=True)])
+    table = stats.table(cells, whole, {"component": writers.names, "side": sides})
     about = (
         "Each earlier component's share of the lead of the attended tokens' scores, through the "
         "query or the key; and of the variance of what the head writes, through the value. Only "
         "what varies counts, and the rest is the constant."
     )
     yield results.grid("inputs", about, table, x="side", y="component", title="share")
-    if below and len(total) > 1:
+    if below and len(whole) > 1:
         shares, tables = tally["neurons"], {}
         for index, side in enumerate(sides):
             best = np.argsort(-abs(shares[::2, :, index].sum(0)))[:_LISTED]
-            own = stats.ratio(shares[1::2, best, index], total[1::2, :, index])
+            own = stats.ratio(shares[1::2, best, index], whole[1::2, :, index])
             layers, units = np.divmod(best, shares.shape[1] // layer)
             tables[side] = pd.DataFrame({"layer": layers, "unit": units})
             tables[side][["value", "low", "high"]] = own.T

@@ -88,11 +88,11 @@ class Judge:
         lost = []
         for row, (answer, case) in enumerate(zip(answers, self._cases(), strict=True)):
             ranked, dictionaries = answer if isinstance(answer, tuple) else (answer, None)
-            game, *compared = case
+            game, metric = case[0], _lead(*case[1:])
             options: Any = {"kind": "zero", "pos": -1, "together": True, "dictionary": dictionaries}
             chosen = _top(getattr(ranked, "df", ranked), int(game.mask.sum()) - 1)
             for each in (game, self._others[row]):
-                found = ablate(self._task.model, each, _lead(*compared), neurons=chosen, **options)
+                found = ablate(self._task.model, each, metric, neurons=chosen, **options)
                 lost.append(np.clip(1 - found.values.item() / found.before, 0, 1))
         own, other = np.reshape(lost, (-1, 2)).T
         return stats.plain_means(
