@@ -57,10 +57,11 @@ def graphs():
         moves = [world.vocab[token] for token in np.flatnonzero(allowed)]
         empty = [x for x, disc in zip(world.squares, board, strict=True) if not disc]
         against = [square for square in empty if square not in moves]
-        for name, move in {"first move": moves[0], "random move": str(rng.choice(moves))}.items():
-            graph = mwi.trace(model, tokens[None], token=move, against=against, top=1)
-            tables.append(graph.ablation.assign(move=name))
-    for key, rows in pd.concat(tables).groupby(["move", "top", "arm"], sort=False):
+        options = {"token": str(rng.choice(moves)), "against": against, "top": 1}
+        for name, n in {"by score": 0, "as measured": 64}.items():
+            graph = mwi.trace(model, tokens[None], measure=n, **options)
+            tables.append(graph.ablation.assign(ranked=name))
+    for key, rows in pd.concat(tables).groupby(["ranked", "top", "arm"], sort=False):
         draws = np.median(rng.choice(rows["value"], (1000, len(rows))), 1)
         print(*key, f"{rows['value'].median():.2f}", np.percentile(draws, [2.5, 97.5]).round(2))
 

@@ -50,10 +50,11 @@ def attribution_graph(table: pd.DataFrame) -> go.Figure:
     )
     for row, node in enumerate(nodes.itertuples()):
         about = theme.as_text(textwrap.shorten(node.about, _LETTERS, placeholder=" …"))
+        effect = "" if pd.isna(node.effect) else f", really {node.effect:+.2g}"
         figure.add_annotation(
             x=1.1,
             y=row,
-            text=f"<b>{theme.as_text(node.node)}</b> {node.score:+.3g}"
+            text=f"<b>{theme.as_text(node.node)}</b> {node.score:+.2g}{effect}"
             + f"<br>{about}" * bool(about),
             xanchor="left",
             align="left",

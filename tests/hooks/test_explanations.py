@@ -154,6 +154,18 @@ def test_the_reported_ablation_is_real_and_beats_random_units(model, graph):
     assert found.values.item() == pytest.approx(left.item(), abs=1e-4)
 
 
+def test_each_measured_effect_is_that_of_zeroing_the_unit_alone(model, graph):
+    measured = graph.df.dropna()
+    assert len(measured) == 64
+    for row in measured.iloc[[0, -1]].itertuples():
+        one = torch.arange(512) == row.unit
+        with mwi.edit(
+            model, lambda x, one=one: x * ~one, layer=row.layer, site="mlp_post", pos=row.pos
+        ):
+            left = lead(model)(model(mwi.prompts(model, GAME).tokens)).item()
+        assert row.effect == pytest.approx(graph.lead - left, abs=1e-3)
+
+
 def test_any_set_of_neurons_one_by_one(model, games):
     metric, tokens = lead(model), games.tensor()[:4, :6]
     grid = mwi.ablate(model, tokens, metric, layers=[5, 6], neurons=[3, 9], by_pos=True).values

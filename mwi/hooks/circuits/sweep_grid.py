@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import cycle, product
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -100,7 +100,12 @@ class Grid:
 
         given = (neurons if heads is None else heads) if listed is None else listed["unit"].tolist()
         first = next(iter(points.values()))
-        name, units, labels = _units(model, first, acts, given, heads is not None, by_neuron)
+        if listed is not None:  # each unit is then held to the width of its own layer
+            by_layer = dict(zip(points, acts, strict=True))
+            acts = [by_layer.get(layer, acts[0]) for layer in listed["layer"]]
+        name, units, labels = _units(
+            model, first, acts, given, heads is not None, by_neuron, listed is not None
+        )
         if by_pos is None:
             by_pos = over == "head_pos" or (name is None and pos is None)
         if listed is not None and "pos" in listed:
@@ -183,7 +188,13 @@ def _listed(units: Any, layers: Iterable[int] | None) -> pd.DataFrame | None:
 
 
 def _units(
-    model: Hookable, point: Point, acts: list[Tensor], given: Any, by_head: bool, by_neuron: bool
+    model: Hookable,
+    point: Point,
+    acts: list[Tensor],
+    given: Any,
+    by_head: bool,
+    by_neuron: bool,
+    one_each: bool,
 ) -> tuple[str | None, Sequence[int | None], Sequence[Any]]:
     """The name of the last axis of the sweep, if it has one, and that axis's entries and labels."""
     has_heads, species = acts[0].ndim > 3, sites.units(model, point)
@@ -193,12 +204,13 @@ def _units(
         raise ValueError(f"{point.name} has heads, not neurons; use over='neuron'")
     if not (has_heads or by_neuron or species):
         return None, [None], []
-    if len({each.shape[2] for each in acts}) > 1:
+    if len({each.shape[2] for each in acts}) > 1 and not one_each:
         raise ValueError("the layers differ in width; sweep them one at a time, with layers=")
     name, size = "head" if has_heads else "unit" if species else "neuron", acts[0].shape[2]
     units: Sequence[int] = range(size)
     if given is not None:
-        units = [sites.index(unit, size, name) for unit in np.atleast_1d(as_array(given)).tolist()]
+        named = zip(np.atleast_1d(as_array(given)).tolist(), cycle(acts))
+        units = [sites.index(unit, own.shape[2], name) for unit, own in named]
         if not units:
             raise ValueError(f"no {name} is named; name one or more from 0 to {size - 1}")
     return name, units, tuple(species[unit] for unit in units) if species else units

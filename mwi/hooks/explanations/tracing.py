@@ -19,6 +19,8 @@ from mwi.hooks.access.hooking import hooked
 from mwi.hooks.access.parts import close
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.circuits.graph import engine_of
+from mwi.hooks.circuits.patching import ablate
+from mwi.hooks.core.dictionaries import Dictionary
 from mwi.hooks.core.gradients import OrdinaryTensors
 from mwi.hooks.core.units import live_tokens, to_logits, unit_weights, units_by_layer
 from mwi.hooks.core.usual_metrics import Answers, tokens_of
@@ -31,7 +33,7 @@ from mwi.inputs.prompts import Prompts
 from mwi.results import Panel, Result
 
 _ZEROED, _CONTROLS = (1, 3, 10, 30), 5
-_MOST_TOKENS, _MOST_KEPT, _OTHER_NODES = 256, 200, 4
+_MOST_TOKENS, _MOST_KEPT, _MOST_MEASURED, _OTHER_NODES = 256, 200, 10_000, 4
 _UNIT = ["layer", "pos", "unit"]
 
 
@@ -40,11 +42,13 @@ class Trace(Result):
     """The graph of one prediction, from tokens through units to a logit. `trace` returns it.
 
     Attributes:
-        df: Every neuron, or every active latent, at every position, the highest `score` first. A
-            unit has a `layer`, a `pos`, its number `unit` and its `activation`. Its score is how
-            much of the lead flows through it. `ablate` takes these rows as `neurons`.
-        nodes: What is kept of that to be read: the logit, the units with the largest scores, and
-            the largest tokens and errors. `about` is a unit's rule, or the tokens that it moves.
+        df: Every neuron, or every active latent, at every position, the best first. A unit has a
+            `layer`, a `pos`, its number `unit` and its `activation`. Its `score` estimates how much
+            of the lead flows through it. Those with the largest scores also have an `effect`, which
+            is how much is really lost when one alone is zeroed, and are ranked by that. `ablate`
+            takes these rows as `neurons`.
+        nodes: What is kept of that to be read: the logit, the units that matter most, and the
+            largest tokens and errors. `about` is a unit's rule, or the tokens that it moves.
         edges: The direct links among those nodes. `weight` is what the `source` adds to the
             `target`'s activation, and `score` is how much of the lead flows that way.
         ablation: The share of the lead that the model really loses when the `top` units of `df`
@@ -55,7 +59,7 @@ class Trace(Result):
     Examples:
         >>> graph = mwi.trace(mwi.load("classic-6x6"), "c2 b2", token="b3", against="a1")
         >>> graph.df.columns.tolist()
-        ['layer', 'pos', 'unit', 'activation', 'score']
+        ['layer', 'pos', 'unit', 'activation', 'score', 'effect']
         >>> figure = graph.plot()
 
     Guide: [one prediction](explanations.md#one-prediction).
@@ -72,7 +76,7 @@ class Trace(Result):
         lost = self.ablation[self.ablation["top"] == min(10, self.ablation["top"].max())]
         text = (
             f"{self.nodes['node'].iloc[0]} leads by {self.lead:.3g}. A score is a linear estimate "
-            "of how much of that flows through a node."
+            "of how much of that flows through a node, and an effect is measured."
         )
         if lost.empty:
             return text
@@ -87,7 +91,7 @@ class Trace(Result):
         return Panel("figure", self.caption, table, "attribution_graph", {})
 
     def _summary(self) -> pd.DataFrame:
-        return self.nodes[["node", "score", "about"]]
+        return self.nodes[["node", "score", "effect", "about"]]
 
 
 @tool
@@ -101,13 +105,15 @@ def trace(
     dictionaries: Any = None,
     rules: Rules | Iterable[Rules] = (),
     top: int = 12,
+    measure: int = 64,
     seed: int = 0,
 ) -> Trace:
     """Explain one prediction as an attribution graph, from tokens through neurons to a logit.
 
     The model is made linear around this input, by holding its attention patterns, the scales of its
     norms and the gains of its neurons. So the graph shows what is passed on, and not why a head
-    looks where it does; `explain_head` shows that. The result is checked by zeroing its top units.
+    looks where it does; `explain_head` shows that. The units that come out on top are then
+    zeroed in the real model, to measure them.
 
     Args:
         model: A transformer of a [known family](models.md#what-works-where), with no hook on it.
@@ -120,6 +126,8 @@ def trace(
             that name their own sites. Their latents are then the nodes, in place of the neurons.
         rules: What `explain_neurons` returned for some layers, so that a node can show its rule.
         top: How many units to keep in the graph.
+        measure: How many units, those with the largest scores, to zero one at a time. A linear
+            estimate understates a neuron that works by holding another one off.
         seed: Of the random units that are zeroed as a control.
 
     Returns:
@@ -137,6 +145,10 @@ def trace(
     """
     if not isinstance(top, int) or not 1 <= top <= _MOST_KEPT:
         raise ValueError(f"top is {top!r}; it must be a whole number from 1 to {_MOST_KEPT}")
+    if not isinstance(measure, int) or not 0 <= measure <= _MOST_MEASURED:
+        raise ValueError(
+            f"measure is {measure!r}; give a whole number from 0 to {_MOST_MEASURED:,}"
+        )
     text, units = _up_to(model, game, pos), units_by_layer(model, dictionaries)
     engine, batch = engine_of(model, text, "a graph"), Batch.longest(text)
     logits, live = precise(batch.run(model)[0, -1]), live_tokens(model)
@@ -149,8 +161,11 @@ def trace(
         table = pd.concat([*_scored(run, slopes)], ignore_index=True)
         if not np.isfinite(table["score"]).all():
             raise ValueError("the model's gradient is NaN or infinite; use it in float32")
-        names = tokenizing.names(model, [*batch.tokens[0].tolist(), chosen])
-        kept = _pruned(table, top, names)
+    table["effect"] = _effects(model, text, units, table, weights, measure)
+    table["worth"] = table["effect"].fillna(table["score"])
+    names = tokenizing.names(model, [*batch.tokens[0].tolist(), chosen])
+    kept = _pruned(table, top, names)
+    with torch.enable_grad(), OrdinaryTensors():
         edges = _edges(run, slopes, lead, kept, output := f"logit of {names[-1]!r}")
 
     known = {each.site: each.df for each in ([rules] if isinstance(rules, Rules) else rules)}
@@ -161,14 +176,14 @@ def trace(
     value = float(logits @ weights)
     first = {"node": output, "kind": "logit", "pos": batch.width - 1, "score": value, "about": ""}
     nodes = pd.concat(
-        [pd.DataFrame([first]), kept.sort_values(["group", "score"], ascending=False)]
+        [pd.DataFrame([first]), kept.sort_values(["group", "worth"], ascending=False)]
     )
-    nodes = nodes[["node", "kind", *_UNIT, "activation", "score", "about"]]
+    nodes = nodes[["node", "kind", *_UNIT, "activation", "score", "effect", "about"]]
     nodes = nodes.astype({"layer": "Int64", "unit": "Int64"}).reset_index(drop=True)
     nodes.loc[nodes["kind"] == "token", "layer"] = pd.NA
     nodes.loc[nodes["kind"].isin(["token", "error"]), ["unit", "activation"]] = pd.NA
-    table = table.loc[table["is_unit"], [*_UNIT, "activation", "score"]]
-    table = table.sort_values("score", ascending=False, ignore_index=True, kind="stable")
+    table = table[table["is_unit"]].sort_values("worth", ascending=False, kind="stable")
+    table = table[[*_UNIT, "activation", "score", "effect"]].reset_index(drop=True)
     return Trace(table, nodes, edges, _ablation(model, batch, units, table, weights, seed), value)
 
 
@@ -226,8 +241,25 @@ def _scored(run: LinearRun, slopes: list[Tensor]) -> Iterator[pd.DataFrame]:
         )
 
 
+def _effects(
+    model: Hookable,
+    text: Prompts,
+    units: Mapping[int, Point],
+    table: pd.DataFrame,
+    weights: Tensor,
+    n: int,
+) -> pd.Series:
+    chosen = table.loc[table["score"][table["is_unit"]].abs().nlargest(n).index, _UNIT]
+    if chosen.empty:
+        return pd.Series(dtype=float)
+    given = {i: point.via.given for i, point in units.items() if isinstance(point.via, Dictionary)}
+    options: Any = {"kind": "zero", "neurons": chosen, "dictionary": given or None}
+    found = ablate(model, text, lambda logits: logits[:, -1] @ weights, **options)
+    return pd.Series(found.before - found.by_game[0].numpy(), chosen.index)
+
+
 def _pruned(table: pd.DataFrame, top: int, tokens: list[str]) -> pd.DataFrame:
-    sizes = table["score"].abs()[table["score"] != 0]
+    sizes = table["worth"].abs()[table["worth"] != 0]
     largest = [
         own.nlargest(_OTHER_NODES if kind in ("token", "error") else top).index
         for kind, own in sizes.groupby(table["kind"])

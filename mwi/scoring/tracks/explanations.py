@@ -139,7 +139,7 @@ def _by_ablation(method: str, task: ExplanationTask) -> Explain:
 
 def _by_trace(task: ExplanationTask, dictionaries: Any = None) -> Explain:
     def explain(game: Any, token: int, against: list[int]) -> Any:
-        options = {"against": against, "dictionaries": dictionaries}
+        options = {"against": against, "dictionaries": dictionaries, "measure": 0}
         return trace(task.model, game, token=token, **options), dictionaries
 
     return explain
