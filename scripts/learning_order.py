@@ -1,6 +1,6 @@
 """In what order do the board, the game's identity and the routing head appear in training?
 
-mwi train classic+nomidflip-6x6 --preset identity --keep 20 --half --out RUN
+mwi train classic+nomidflip-6x6 --preset identity --steps 12000 --keep 20 --half --out RUN
 python scripts/learning_order.py RUN [FILE]
 
 That preset starts on prefixes of 12 moves and lengthens them. Later moves would seem to be learnt

@@ -1,3 +1,5 @@
+import re
+
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 import mwi
 from mwi.cli import main
 from mwi.models import checkpoint
+from mwi.models.catalogue import DATA
 from mwi.train.gpt import run
 from mwi.train.gpt.on_gpu import Acceleration
 from mwi.train.gpt.trainer import Trainer
@@ -117,3 +120,14 @@ def test_bad_input_is_named(kept, tmp_path):
         mwi.over_training(kept, lambda model: "good")
     with pytest.raises(ValueError, match="no row has layer=3"):
         mwi.over_training(kept, lambda model: 1).plot(layer=3)
+
+
+def test_the_page_on_the_order_of_learning_gives_the_shipped_figures(request):
+    page = (request.config.rootpath / "docs/learning-order.md").read_text("utf-8")
+    tables = mwi.load_study(DATA / "training" / "learning-order.json").tables
+    rows = re.findall(r"(?m)^\| ([\d,]+) \| (.*) \| \S+ \|$", page)
+    assert len(rows) == 12
+    for step, cells in rows:
+        wanted = f"arm == 'model' and step == {step.replace(',', '')}"
+        found = [tables[name].query(wanted).iloc[0] for name in [*tables][:4]]
+        assert cells == " | ".join(f"{x.value:z.2f} ({x.low:z.2f} to {x.high:z.2f})" for x in found)
