@@ -51,11 +51,11 @@ def test_variables():
 @pytest.mark.slow
 def test_dictionaries():
     pytest.importorskip("sae_lens")
-    games = mwi.world("rrxor").sample(300)
+    world = mwi.world("rrxor")
+    games = world.from_tokens(world.sample(300).tokens)  # so that only a certain state counts
     task = mwi.scoreboard_task("dictionaries", "rrxor", games=games, label="state", layer=2)
-    board = mwi.scoreboard("dictionaries", tasks=task)
-    ceiling = board.df.query("metric == 'reconstruction' and role == 'ceiling'")
-    assert ceiling["low"].item() > scores(board, "reconstruction")[["always on", "random"]].max()
+    found = scores(mwi.scoreboard("dictionaries", tasks=task), "coverage")
+    assert found["probe"] > found[["always on", "random", "SAE, untrained model"]].max() + 0.1
 
 
 def test_no_copy_is_on_both_sides_and_token_0_counts():

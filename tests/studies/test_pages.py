@@ -69,7 +69,8 @@ def test_a_hand_runs_from_its_first_turn_to_the_winner_also_after_back(opened):
     page.click("#on")
     page.click("#on")
     leave_and_come_back(page)
-    assert f"Turn {int(page.input_value('#turn')) + 1} of" in step.inner_text()
+    assert page.input_value("#turn") == "2"
+    assert "Turn 3 of" in step.inner_text()
     page.locator("#turn").press("End")
     assert "The hero loses the showdown. The best hand shown is that of seat" in step.inner_text()
 

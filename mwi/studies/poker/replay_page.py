@@ -50,7 +50,7 @@ def _ending(last: narration.Moment, words: list[str]) -> str:
     if "WIN" in words or "TIE" in words:
         return f"The hero {'wins' if 'WIN' in words else 'shares the pot at'} the showdown."
     if "LOSE" not in words:
-        return "The record ends here, and does not say who won."
+        return "The record does not settle who won."
     return f"The hero loses the showdown. {_best_shown(words)}".strip()
 
 
