@@ -27,7 +27,7 @@ def add_flags(add: AddFlag) -> None:
     about = "a function of yours, as package.module:function or file.py:function"
     add("--method", dest="methods", metavar="NAME", help=about, **several)
     add("--task", dest="tasks", metavar="NAME", help="(all of the track's)", **several)
-    add("--out", type=path, metavar="FILE", help="a page with all three tracks (scoreboard.html)")
+    add("--out", type=path, metavar="FILE", help="a page with every track (scoreboard.html)")
 
 
 def run(args: argparse.Namespace) -> Output:

@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 
 from mwi import inputs
-from mwi.explorer.explanation_panels import graph_panel, moved_by, neurons_panel, rule_of
+from mwi.explorer.explanation_panels import graph_panel, neurons_panel
 from mwi.explorer.tokens import Run, Tokens
 from mwi.explorer.view import MODEL, Control, Panel, call, text, tokens
 from mwi.hooks.access.hooking import has_hooks, without_hooks
 from mwi.hooks.core.usual_metrics import tokens_of
 from mwi.hooks.engine.transformer import transformer_of
 from mwi.hooks.explanations.rules import Rules, explain_neurons
-from mwi.hooks.explanations.tracing import Trace, trace
+from mwi.hooks.explanations.tracing import Trace, moved_by, trace
 from mwi.studies.general.labels import worth_probing
 
 _LIKELY, _LISTED, _MOST_VALUES = 6, 10, 128
@@ -137,7 +137,7 @@ class Explained(Tokens):
             games, labels = self._fitting_games[0], self._rule_labels
             with without_hooks(inputs.modules(self.model)):
                 self._rules[key] = explain_neurons(self.model, games, labels, layer=layer)
-        return rule_of(self._rules[key], neuron.unit)
+        return self._rules[key]._about(neuron.unit)
 
     def _usual_panels(self, run: Run, *own: Panel) -> list[Panel]:
         panels = super()._usual_panels(run, *own)

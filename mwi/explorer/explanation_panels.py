@@ -3,45 +3,16 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
 
 from mwi.explorer.view import Panel
-from mwi.hooks.access.sites import Hookable, Point
-from mwi.hooks.core.units import to_logits, unit_weights
-from mwi.hooks.explanations.rules import Rules
 from mwi.hooks.explanations.tracing import Trace
 from mwi.viz import theme
 
-Namer: TypeAlias = Callable[[list[int]], list[str]]
 _WIDTH, _ROW, _EDGES, _LETTERS = 500, 31, 36, 48
-
-
-def rule_of(rules: Rules, unit: int) -> str:
-    row = rules.df.iloc[unit]
-    if pd.isna(row["rule_r2"]):
-        return "no rule, as it did not vary in the games that rules are fitted on"
-    return f"{row['rule']} (R² {row['rule_r2']:.2f})"
-
-
-def moved_by(
-    model: Hookable,
-    point: Point,
-    neuron: Any,
-    among: Int[np.ndarray, " token"],
-    names: Namer,
-) -> str:
-    """What a neuron does directly to the logits `among` these, at its present activation."""
-    written = unit_weights(model, point, neuron.unit)[1]
-    if written is None or (added := to_logits(model, written)) is None:
-        return ""
-    order = among[np.argsort(-neuron.activation * added.detach().numpy()[among])].tolist()
-    ends = (", ".join(map(repr, names(end))) for end in (order[:2], order[:-3:-1]))
-    return "raises {}; lowers {}".format(*ends)
 
 
 def graph_panel(
@@ -54,7 +25,8 @@ def graph_panel(
     for row, (node, x, about) in enumerate(zip(nodes.itertuples(), xs, abouts, strict=True)):
         label = f"{node.layer}.{node.unit}" if node.kind == "neuron" else node.kind
         place = f"of {token!r}" if row == 0 else f"at position {node.pos}, {words[node.pos]!r}"
-        heading = f"{node.score:+.2f} {place}"
+        effect = "" if pd.isna(node.effect) else f" (really {node.effect:+.2f})"
+        heading = f"{node.score:+.2f}{effect} {place}"
         drawn.append(
             {"name": node.node, "label": label, "at": [x, _ROW * (row + 0.5)]}
             | {"tip": f"{label}: {heading}. {about}", "chosen": row == chosen, "colour": theme.INK}

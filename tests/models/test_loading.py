@@ -98,7 +98,7 @@ def test_a_shipped_name_keeps_its_weights():
 
 
 def test_shipped_data_is_half_precision_and_within_its_budget():
-    assert sum(path.stat().st_size for path in DATA.rglob("*")) < 65e6
+    assert sum(path.stat().st_size for path in DATA.rglob("*")) < 80e6
     for name in shipped():
         with safe_open(MODELS / name / "model.safetensors", "pt") as file:
             assert {file.get_tensor(key).dtype for key in file.keys()} == {torch.float16}  # noqa: SIM118

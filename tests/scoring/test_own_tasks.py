@@ -1,11 +1,12 @@
 """A user's task in each track, on worlds in which token 0 is no padding."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import mwi
-from mwi.scoring.scoreboard import rules_of
-from mwi.scoring.tracks import planted
+from mwi.scoring.scoreboard import rows, rules_of
+from mwi.scoring.tracks import planted, stored
 
 MESS3 = mwi.world("mess3")
 
@@ -85,3 +86,16 @@ def test_no_copy_is_on_both_sides_and_token_0_counts():
 def test_a_bad_task_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_explanations():
+    shipped = stored.read("explanations")["one line"].split("scoring")
+    data = {name: values[:8] for name, values in shipped.items()}
+    task = mwi.scoreboard_task("explanations", "classic", **data)
+    rules = rules_of("explanations")
+    entries = {name: rules.BUILT_IN[name] for name in ("random", "trace")}
+    entries["a table"] = stored.Entry(lambda task: pd.DataFrame())
+    found = pd.concat([*rows(rules, task, entries)]).set_index(["method", "metric"])
+    assert found["value"]["trace", "removed"] > 0.5
+    assert found["value"]["random", "removed"] < 0.1
+    assert "must return a function" in found["problem"]["a table", "specific"]

@@ -101,6 +101,7 @@ def test_the_tasks_of_version_1_never_change_and_every_built_in_row_is_shipped(t
         "circuits": "56cfb9013eebb83b",
         "variables": "b6cad851997581a6",
         "dictionaries": "cbe92d67db354be9",
+        "explanations": "6825554011974480",
     }
     header = stored.FORMAT.read_header(stored.FOLDER / f"{track}.safetensors")
     assert header["checksum"] == checksums[track]

@@ -112,7 +112,8 @@ class Circuit(Result):
     def _save_whole(self, path: Path) -> None:
         """In MIB's JSON. It takes the highest scores first, so those are the edges' worth."""
         worth = self._worth or dict.fromkeys(self.edges, 1.0)
-        fields = Stored(self._graph, self.edges, self.origin, self._scores, self._peaks, worth)
+        tables = self._scores, self._peaks, worth, self._words
+        fields = Stored(self._graph, self.edges, self.origin, *tables)
         return circuit_files.write(path, fields)
 
     def _figure(self, n: int = DRAWN) -> Panel:
@@ -162,7 +163,7 @@ def load_circuit(path: str | os.PathLike[str]) -> Circuit:
     Guide: [circuits](circuits.md#choosing-a-circuit).
     """
     found = circuit_files.read(Path(path).expanduser())
-    return Circuit(found.edges, found.origin, found.graph, found.scores, found.peaks, found.worth)
+    return Circuit(found.edges, found.origin, found.graph, *found[3:])
 
 
 def numbers_in(

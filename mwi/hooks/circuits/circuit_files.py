@@ -27,6 +27,7 @@ class Stored(NamedTuple):
     peaks: Mapping[str, int]
     worth: Mapping[str, float]
     """What MIB calls the score. mwi's own is stored as `effect`, where it differs."""
+    words: Mapping[int, str]
 
 
 def write(path: Path, circuit: Stored) -> None:
@@ -43,6 +44,7 @@ def write(path: Path, circuit: Stored) -> None:
         "origin": circuit.origin,
         "order": circuit.edges,
         "positions": {edge: circuit.peaks[edge] for edge in circuit.edges if edge in circuit.peaks},
+        "tokens": {str(place): word for place, word in circuit.words.items()},
         "nodes": {name: {"in_graph": name in nodes} for name in graph.nodes},
         "edges": {edge: entry(edge) for edge in graph.edges},
     }
@@ -83,7 +85,8 @@ def _parsed(stored: Any, ours: bool) -> Stored:
     elif ours and sum(worth[name] for name in kept) < 0 and stored["format_version"] == 1:
         worth = {name: -score for name, score in worth.items()}  # lower was better
     origin = _field(stored, "origin", str, "from a file")
-    return Stored(graph, kept, origin, scores, _field(stored, "positions", dict, {}), worth)
+    words = {int(place): str(word) for place, word in _field(stored, "tokens", dict, {}).items()}
+    return Stored(graph, kept, origin, scores, _field(stored, "positions", dict, {}), worth, words)
 
 
 def _field(holder: Any, name: str, kind: type, default: Any = None, where: str = "") -> Any:

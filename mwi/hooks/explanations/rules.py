@@ -113,6 +113,12 @@ class Rules(Result):
         table = pd.DataFrame(rows, columns=["branch", "mean", "often"])
         return table.sort_values("mean", ascending=False, ignore_index=True)
 
+    def _about(self, unit: int) -> str:
+        row = self.df.iloc[sites.index(unit, len(self.df), "rule for unit")]
+        if pd.isna(row["rule_r2"]):
+            return "no rule, as it did not vary in the games that rules are scored on"
+        return f"{row['rule']} (R² {row['rule_r2']:.2f})"
+
     def _figure(self) -> Panel:
         curves = {}
         for arm, column in {"its tree": "r2", "its rule alone": "rule_r2"}.items():

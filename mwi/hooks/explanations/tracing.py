@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from torch import Tensor
 
 from mwi import inputs, stats
 from mwi.cleanup import tool
-from mwi.hooks.access import sites
 from mwi.hooks.access.hooking import hooked
 from mwi.hooks.access.parts import close
 from mwi.hooks.access.sites import Hookable, Point
@@ -168,11 +168,14 @@ def trace(
     with torch.enable_grad(), OrdinaryTensors():
         edges = _edges(run, slopes, lead, kept, output := f"logit of {names[-1]!r}")
 
-    known = {each.site: each.df for each in ([rules] if isinstance(rules, Rules) else rules)}
-    kept["about"] = [
-        _about(model, units[row.layer], row, known, live) if row.is_unit else ""
-        for row in kept.itertuples()
-    ]
+    known = {each.site: each for each in ([rules] if isinstance(rules, Rules) else rules)}
+
+    def about(unit: Any) -> str:
+        if (point := units[unit.layer]).name in known:
+            return known[point.name]._about(unit.unit)
+        return moved_by(model, point, unit, live.numpy(), partial(tokenizing.names, model))
+
+    kept["about"] = [about(row) if row.is_unit else "" for row in kept.itertuples()]
     value = float(logits @ weights)
     first = {"node": output, "kind": "logit", "pos": batch.width - 1, "score": value, "about": ""}
     nodes = pd.concat(
@@ -292,19 +295,15 @@ def _edges(
     return table.sort_values("score", key=abs, ascending=False, ignore_index=True)
 
 
-def _about(
-    model: Hookable, point: Point, node: Any, rules: Mapping[str, pd.DataFrame], live: Tensor
+def moved_by(
+    model: Hookable, point: Point, unit: Any, among: Any, names: Callable[[list[int]], list[str]]
 ) -> str:
-    if point.name in rules:
-        row = rules[point.name].iloc[
-            sites.index(node.unit, len(rules[point.name]), "rule for unit")
-        ]
-        return f"{row['rule']} (R² {row['rule_r2']:.2f})"
-    written = unit_weights(model, point, node.unit)[1]
-    if written is None or (raised := to_logits(model, written)) is None:
+    """What a row of `Trace.df` does directly to the logits `among` these."""
+    written = unit_weights(model, point, unit.unit)[1]
+    if written is None or (added := to_logits(model, written)) is None:
         return ""
-    order = live[(raised[live] * node.activation).argsort(descending=True)].tolist()
-    ends = (", ".join(map(repr, tokenizing.names(model, x))) for x in (order[:2], order[:-3:-1]))
+    order = among[np.argsort(-unit.activation * added.detach().numpy()[among])].tolist()
+    ends = (", ".join(map(repr, names(end))) for end in (order[:2], order[:-3:-1]))
     return "raises {}; lowers {}".format(*ends)
 
 

@@ -90,7 +90,7 @@ def test_bad_input_is_named(model, games):
             "differentiate",
         ),
         (lambda: mwi.ablate(model, tokens[:1], metric), "as reference="),
-        (lambda: mwi.ablate(model, tokens, metric, reference=tokens[:, :4]), "as long as these"),
+        (lambda: mwi.ablate(model, tokens, metric, reference=tokens[:, :4]), "reaches position 7"),
         (lambda: mwi.ablate(model, ragged, metric, kind="resample"), "as long as game 0"),
         (lambda: mwi.path_patch(model, tokens, tokens, metric, to=("z", 3, 1)), "held fixed"),
         (lambda: mwi.path_patch(model, tokens, tokens, metric, to="q"), "give 'logits', or"),
