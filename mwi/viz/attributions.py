@@ -10,11 +10,11 @@ import plotly.graph_objects as go
 
 from mwi.viz import theme
 
-_ROW, _MOST_EDGES, _LETTERS = 35, 36, 54
+_ROW, _LETTERS = 35, 54
 _SYMBOLS = {"logit": "star", "token": "square", "error": "diamond"}
 
 
-def attribution_graph(table: pd.DataFrame) -> go.Figure:
+def attribution_graph(table: pd.DataFrame, *, most_edges: int) -> go.Figure:
     """The logit is on top, and later positions are further right. `part` tells nodes from edges."""
     nodes, edges = (table[table["part"] == part] for part in ("node", "edge"))
     column = nodes["pos"].rank(method="dense")
@@ -22,7 +22,7 @@ def attribution_graph(table: pd.DataFrame) -> go.Figure:
     places = dict(zip(nodes["node"], np.stack([x, np.arange(len(x))], 1), strict=True))
     figure, t = go.Figure(layout=theme.LAYOUT), np.linspace(0, 1, 20)[:, None]
     largest = edges["score"].abs().max()
-    for edge in [*edges[:_MOST_EDGES].itertuples()][::-1]:
+    for edge in [*edges[:most_edges].itertuples()][::-1]:
         start, end, size = places[edge.source], places[edge.target], abs(edge.score) / largest
         bend = (start + end) / 2 - [min(0.14 * (start[1] - end[1]), start[0] + end[0]), 0]
         points = (1 - t) ** 2 * start + 2 * t * (1 - t) * bend + t**2 * end

@@ -143,7 +143,7 @@ def heads(model, oracle, close):
 
 def graphs(model, oracle, close):
     graph, last_layer = (
-        mwi.trace(model, CLEAN[0], token=3, against=7),
+        mwi.trace(model, CLEAN[0], token=3, against=7, measure=2),
         oracle.module.config.num_hidden_layers - 1,
     )
     logits, top = oracle.run(CLEAN[:1]), graph.df.iloc[0]
@@ -159,9 +159,30 @@ def graphs(model, oracle, close):
     close(torch.tensor(graph.ablation["lead"][0]), left, scale=logits)
 
 
+class Halves(torch.nn.Module):
+    """A dictionary that rebuilds the positive half of an activation, and misses the rest."""
+
+    def encode(self, x):
+        return x.relu()
+
+    def decode(self, units):
+        return units
+
+
+def latents(model, oracle, close):
+    graph = mwi.trace(model, CLEAN[0], token=3, against=7, dictionaries={0: Halves()}, measure=2)
+    top, acts = graph.df.dropna().iloc[0], oracle.acts(CLEAN[:1], "resid_post", 0)
+    kept = torch.ones_like(acts)
+    kept[0, int(top["pos"]), int(top["unit"])] = 0
+    logits, left = (
+        oracle.run(CLEAN[:1], (*oracle.at("resid_post", 0), x.mul)) for x in (kept**0, kept)
+    )
+    close(torch.tensor(top["effect"]), last(logits - left)[0], scale=logits)
+
+
 CHECKS = [
     *(activations_and_probes, patterns, patching, steering, edges),
-    *(decomposing, heads, neurons, graphs),
+    *(decomposing, heads, neurons, graphs, latents),
 ]
 
 

@@ -200,7 +200,9 @@ def test_a_transcoder_rebuilds_the_mlp_and_its_latents_are_nodes(model, games, t
     )
     assert found.values.item() == pytest.approx(left, abs=1e-3)
     assert graph.ablation["value"][0] == pytest.approx(1 - left / graph.lead, abs=1e-3)
-    assert len(mwi.explain_neurons(model, games, "board", dictionary=transcoder).df) == 128
+    rules = mwi.explain_neurons(model, games, "board", dictionary=transcoder)
+    assert len(rules.df) == 128
+    assert 0 < rules.recovered < 1
 
 
 def test_a_dictionary_that_misses_nothing_leaves_no_error(model, graph):
@@ -217,6 +219,13 @@ def test_a_dictionary_that_misses_nothing_leaves_no_error(model, graph):
     assert "error" not in {*found.nodes["kind"]}
     assert {*found.df.query("score != 0")["pos"]} == {4}
     assert found.df["score"].sum() == pytest.approx(graph.lead - constant, abs=1e-3)
+
+
+def test_a_saved_graph_is_drawn_again_and_against_may_be_a_mask(model, graph, tmp_path):
+    graph.save(tmp_path / "graph.json")
+    assert len(mwi.load_study(tmp_path / "graph.json").plot().data) == len(graph.plot().data)
+    mask = np.isin(mwi.world("classic-6x6").vocab, AGAINST)
+    assert mwi.trace(model, GAME, token="f2", against=mask, measure=0).lead == graph.lead
 
 
 def test_what_a_graph_cannot_honour_is_refused(model):

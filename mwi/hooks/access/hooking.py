@@ -184,6 +184,7 @@ def _bypassed(model: Hookable, point: Point, place: Any) -> bool:
 @tool
 def honours_edits(model: Hookable, point: Point, run: Callable[[], Tensor]) -> bool:
     """Tried, not looked up: what a Bridge ignores depends on its version and on what it wraps."""
+    point = point.via.hooks(torch.clone)[-1][0] if point.via else point  # where it is written
     with inputs.without_dropout(model):
         before = run()
         with hooked(model, {point: lambda acts: torch.full_like(acts, torch.nan)}):

@@ -41,7 +41,7 @@ def logit_difference(model: Hookable, right: Answers, wrong: Answers) -> MetricF
 
     Guide: [metrics](patching.md#metrics).
     """
-    answers = [_set_or_tokens(model, each) for each in (right, wrong)]
+    answers = [set_or_tokens(model, each) for each in (right, wrong)]
 
     def metric(logits: Tensor) -> Tensor:
         last = logits[:, -1]
@@ -120,7 +120,7 @@ def activation_metric(
     return OfActivations(function, site, layer)
 
 
-def _set_or_tokens(model: Any, answers: Answers) -> Tensor:
+def set_or_tokens(model: Any, answers: Answers) -> Tensor:
     if (given := as_array(answers)).dtype != bool:
         return tokens_of(model, answers)
     sets = torch.tensor(np.atleast_2d(given))

@@ -23,7 +23,7 @@ from mwi.hooks.circuits.patching import ablate
 from mwi.hooks.core.dictionaries import Dictionary
 from mwi.hooks.core.gradients import OrdinaryTensors
 from mwi.hooks.core.units import live_tokens, to_logits, unit_weights, units_by_layer
-from mwi.hooks.core.usual_metrics import Answers, tokens_of
+from mwi.hooks.core.usual_metrics import Answers, set_or_tokens, tokens_of
 from mwi.hooks.engine.block import precise
 from mwi.hooks.explanations.linear_run import LinearRun
 from mwi.hooks.explanations.rules import Rules
@@ -32,7 +32,7 @@ from mwi.inputs.batches import Batch
 from mwi.inputs.prompts import Prompts
 from mwi.results import Panel, Result
 
-_ZEROED, _CONTROLS = (1, 3, 10, 30), 5
+_ZEROED, _CONTROLS, _DRAWN = (1, 3, 10, 30), 5, 36
 _MOST_TOKENS, _MOST_KEPT, _MOST_MEASURED, _OTHER_NODES = 256, 200, 10_000, 4
 _UNIT = ["layer", "pos", "unit"]
 
@@ -88,7 +88,7 @@ class Trace(Result):
 
     def _figure(self) -> Panel:
         table = stats.stack({"node": self.nodes, "edge": self.edges}, "part")
-        return Panel("figure", self.caption, table, "attribution_graph", {})
+        return Panel("figure", self.caption, table, "attribution_graph", {"most_edges": _DRAWN})
 
     def _summary(self) -> pd.DataFrame:
         return self.nodes[["node", "score", "effect", "about"]]
@@ -119,8 +119,8 @@ def trace(
         model: A transformer of a [known family](models.md#what-works-where), with no hook on it.
         game: One game or prompt of up to 256 tokens, in any form that `prompts` takes.
         token: The next token to explain, as a word or a number. The default is the likeliest.
-        against: One token or several, whose mean logit is subtracted. The default is all the
-            others, but for any that never occur in the model's world.
+        against: One token, several or a mask `[vocab]`, whose mean logit is subtracted. The
+            default is all the others, but for any that never occur in the model's world.
         pos: The position at which the prediction is made. The default is the last.
         dictionaries: A dict from layers to transcoders or sparse autoencoders, or a list of ones
             that name their own sites. Their latents are then the nodes, in place of the neurons.
@@ -149,8 +149,8 @@ def trace(
         raise ValueError(
             f"measure is {measure!r}; give a whole number from 0 to {_MOST_MEASURED:,}"
         )
-    text, units = _up_to(model, game, pos), units_by_layer(model, dictionaries)
-    engine, batch = engine_of(model, text, "a graph"), Batch.longest(text)
+    engine = engine_of(model, text := _up_to(model, game, pos), "a graph")
+    units, batch = units_by_layer(model, dictionaries), Batch.longest(text)
     logits, live = precise(batch.run(model)[0, -1]), live_tokens(model)
     chosen, weights = _lead_of(model, logits, token, against, live)
     with torch.enable_grad(), OrdinaryTensors():
@@ -198,7 +198,8 @@ def _lead_of(
     if len(wanted) != 1:
         raise ValueError(f"a graph explains one token, and token= names {len(wanted)}")
     own = torch.arange(len(logits), device=logits.device) == int(wanted)
-    named = live[live != int(wanted)] if against is None else tokens_of(model, against)
+    named = live[live != int(wanted)] if against is None else set_or_tokens(model, against)
+    named = named.flatten().nonzero()[:, 0] if named.dtype == torch.bool else named
     others = torch.zeros_like(own).index_fill(0, named.to(own.device), True)
     if (others & own).any():
         raise ValueError("against= holds the token itself; name only other tokens")
