@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 
 from mwi.viz import theme
 
-_ROW, _LETTERS = 35, 54
+_ROW, _LETTERS = 35, 52
 _SYMBOLS = {"logit": "star", "token": "square", "error": "diamond"}
 
 
@@ -41,7 +41,7 @@ def attribution_graph(table: pd.DataFrame, *, most_edges: int) -> go.Figure:
         mode="markers",
         marker={
             "symbol": [_SYMBOLS.get(kind, "circle") for kind in nodes["kind"]],
-            "color": [*map(_colour, nodes["score"])],
+            "color": [*map(_colour, nodes["effect"].fillna(nodes["score"]))],
             "size": 11,
             "line": {"color": theme.WHITE, "width": 1},
         },
