@@ -17,8 +17,9 @@ from mwi.dialogue.scenes import DESCRIBED, scene
 from mwi.dialogue.tagger import FINGERPRINT_TEXT, MARKS, Tagger
 from mwi.dialogue.words import Span, normal
 
-_SURE = 0.5
-"""The least probability at which a token's mark counts."""
+_SURE = {"side": 0.3, "size": 0.3, "number": 0.05}
+"""The least probability at which a token's mark counts, as chosen on the tuning descriptions. A
+number needs less, because it must also be written as one, in a unit that fits."""
 _CLAUSE_ENDS = r"[,.](?!\d)|[;:!?]| - |\b(?:and|but|while|though|although|because|yet|with)\b"
 
 
@@ -65,6 +66,9 @@ class Reader:
         for name, found in sorted(marks.items(), key=lambda item: -_chance(item[1], "number")):
             quantity = scene(task).quantities[name]
             side, size = (found[mark].value if mark in found else None for mark in ("side", "size"))
+            # "Low" after a name needs no guess, and a link that is low has a high cosine.
+            if not quantity.is_rate and (said := re.search(rf"\b{name} (is )?(low|high)\b", text)):
+                side = (1 if said[2] == "high" else -1) if quantity.signed else side
             spans = found.pop("number").spans if "number" in found else []
             if size == "zero" and quantity.centre:  # the word "zero" is then not the centre
                 spans += found["size"].spans
@@ -90,7 +94,7 @@ class Reader:
             chances = logits[0].softmax(-1)[..., 1:].numpy()
             for index, name in enumerate(self._tagger.quantities[task]):
                 any_value = chances[:, index].sum(1)
-                if sure := [pos for pos in np.argsort(-any_value) if any_value[pos] > _SURE]:
+                if sure := [pos for pos in np.argsort(-any_value) if any_value[pos] > _SURE[mark]]:
                     value = values[chances[sure, index].max(0).argmax()]
                     where = [spans[pos] for pos in sure]
                     found.setdefault(name, {})[mark] = _Mark(any_value[sure[0]], value, where)
@@ -135,5 +139,6 @@ def _unread(text: str, used: list[Span], numbers: list[Numeral]) -> Iterator[str
             written = text[number.start : number.stop]
             read = any(_meet(number, span) for span in used)
             # A bare 1 or 2 names a link more often than it is a value.
-            if _meet(clause, number) and not read and re.search(r"\d\.?\d|[3-9]", written):
+            is_value = number.unit or re.search(r"\d\.?\d|[3-9]", written)
+            if _meet(clause, number) and is_value and not read:
                 yield written

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Collection
 from functools import cache
 from typing import NamedTuple
@@ -26,6 +27,8 @@ _TRUST = 10.0
 """What a similarity of 1 to a task's example adds to that task's log probability."""
 _LOYALTY = 3.0
 """What is added to it for the task that a conversation is at."""
+_NAMED = 4.0
+"""What is added to it for a task whose thing the message names, such as "the acrobot"."""
 
 _ELSEWHERE = (
     "hello, how are you today?",
@@ -109,8 +112,12 @@ class Router:
         chances = {task: p for task, p in self.read.tasks(message).items() if task in nearest}
         if sum(chances.values()) < 0.5:
             return None
+        words = set(re.findall(r"\w+", message.lower()))
         fits = {
-            task: math.log(chance + _DOUBT) + _TRUST * nearest[task] + _LOYALTY * (task == last)
+            task: math.log(chance + _DOUBT)
+            + _TRUST * nearest[task]
+            + _LOYALTY * (task == last)
+            + _NAMED * bool(words.intersection(CARDS[task].things))
             for task, chance in chances.items()
         }
         task = max(fits, key=fits.__getitem__)

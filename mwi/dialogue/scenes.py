@@ -287,7 +287,7 @@ def _recorded(task: str) -> Scene:
         is_length = name.endswith(("height", " x", " y", " z")) or "velocity" in name
         is_angle = not is_length and not name.endswith(("cos", "sin"))
         if is_rate or min(-low, high) > (high - low) / 4:
-            centre, sides = 0.0, ("negative", "far from zero", "positive")
+            centre, sides = 0.0, ("negative", "off zero", "positive")
             low, high = (-max(-low, high), max(-low, high)) if is_rate else (low, high)
         else:
             centre, sides = (low + high) / 2, ("low", "high or low", "high")
