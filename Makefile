@@ -34,7 +34,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 site: $(VENV)/.dev
-	$(BIN)/mkdocs build --strict
+	$(BIN)/python -m scripts.build_site
 
 tutorials: $(VENV)/.dev
 	$(BIN)/python scripts/run_tutorials.py
@@ -43,6 +43,7 @@ benchmark: $(VENV)/.dev
 	$(PIP) nnsight stable-baselines3
 	$(BIN)/python -m benchmarks.patching
 	$(BIN)/python -m benchmarks.edges
+	$(BIN)/python -m benchmarks.explanations
 	$(BIN)/python -m benchmarks.probing
 	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.memory

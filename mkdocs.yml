@@ -1,22 +1,16 @@
+# Zensical's settings. scripts/build_site.py adds some pages before it runs Zensical.
 site_name: mwi
 site_description: Interpretability on worlds whose hidden state is known exactly
-strict: true
 use_directory_urls: false # so that the site opens from a folder, with no server
 theme:
-  name: material
   font: false
   features: [navigation.sections, toc.integrate, content.code.copy]
 extra_css: [site.css]
 extra:
-  # Written by the hooks. With this in its name, the offline plugin loads no shim from the network.
+  # Written by the script. With this in its name, the offline plugin loads no shim from the network.
   polyfills: [assets/no-iframe-worker.js]
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
-hooks: [scripts/site_hooks.py]
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: { pygments_lang_class: true }
   - pymdownx.superfences
   - toc: { permalink: true }
 plugins:
@@ -33,6 +27,8 @@ plugins:
             show_if_no_docstring: true
             separate_signature: true
             filters: ["!^_"]
+            # What is returned is told in sentences, and not as an item for each line.
+            docstring_options: { returns_multiple_items: false, returns_named_value: false }
 
 nav:
   - Start here: index.md
@@ -47,6 +43,7 @@ nav:
       - tutorials/7-bring-your-own-world.md
       - tutorials/8-draw-a-circuit-in-gpt-2.md
       - tutorials/9-enter-the-scoreboard.md
+      - tutorials/10-explain-one-move.md
       - tutorials/11-change-one-rule.md
   - How to:
       - explorer.md
@@ -60,6 +57,7 @@ nav:
       - patching.md
       - circuits.md
       - components.md
+      - explanations.md
       - steering.md
       - alignment.md
       - dictionaries.md

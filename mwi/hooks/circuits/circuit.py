@@ -18,6 +18,7 @@ from mwi.hooks.access.sites import Hookable
 from mwi.hooks.circuits import circuit_files
 from mwi.hooks.circuits.circuit_files import Stored
 from mwi.hooks.circuits.edge_ablation import Cutter
+from mwi.hooks.circuits.effects import with_words
 from mwi.hooks.circuits.graph import Graph, node_of
 from mwi.hooks.engine.transformer import transformer_of
 from mwi.results import Panel, Result
@@ -33,6 +34,7 @@ class Circuit(Result):
     """Some edges of a model's graph, which are claimed to be enough for one behaviour.
 
     `EdgeScores.top`, `circuit` and `load_circuit` make one, and `faithfulness` tests the claim.
+    `save` writes it, with every edge's score, in the JSON of the MIB benchmark.
 
     Attributes:
         edges: The edges' names, the best first.
@@ -54,6 +56,7 @@ class Circuit(Result):
     _peaks: Mapping[str, int] = field(default_factory=dict)
     _worth: Mapping[str, float] = field(default_factory=dict)
     """What the edges were ranked by, highest first. It may be the score's negative, or its size."""
+    _words: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def nodes(self) -> list[str]:
@@ -66,7 +69,9 @@ class Circuit(Result):
         """Each `edge`, its `score` and, for an estimate, the `pos` of its largest effect."""
         table = pd.DataFrame({"edge": self.edges}, dtype=str)
         table["score"] = [self._scores.get(edge, math.nan) for edge in self.edges]
-        return table.assign(pos=table["edge"].map(self._peaks)) if self._peaks else table
+        if self._peaks:
+            table["pos"] = table["edge"].map(self._peaks)
+        return with_words(table, self._words)
 
     @property
     def caption(self) -> str:
@@ -104,16 +109,8 @@ class Circuit(Result):
         with cutter.cutting(cutter.graph.matrix(numbers_in(cutter.graph, self), others=True)):
             yield
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the circuit, and every edge's score, in the JSON of the MIB benchmark.
-
-        MIB takes the highest scores first, so the file's are those that the edges were ranked by.
-
-        Args:
-            path: The file, which `load_circuit` opens. A `.csv` file holds `df` alone.
-        """
-        if (path := Path(path).expanduser()).suffix.lower() == ".csv":
-            return super().save(path)
+    def _save_whole(self, path: Path) -> None:
+        """In MIB's JSON. It takes the highest scores first, so those are the edges' worth."""
         worth = self._worth or dict.fromkeys(self.edges, 1.0)
         fields = Stored(self._graph, self.edges, self.origin, self._scores, self._peaks, worth)
         return circuit_files.write(path, fields)
@@ -130,7 +127,7 @@ def circuit(model: Hookable, parts: Iterable[str] | Iterable[tuple[int, int]]) -
     """Make a `Circuit` from your own list of edges or of heads.
 
     Args:
-        model: A pre-norm transformer of a [known architecture](circuits.md#limits).
+        model: A transformer of a [known family](models.md#what-works-where).
         parts: The names of edges; or `(layer, head)` pairs, which stand for all the edges among
             those heads, the embedding, every MLP and the logits.
 

@@ -22,6 +22,7 @@ from mwi.hooks.circuits.pairs import Pairs
 from mwi.hooks.circuits.sweep_grid import Span, Where, spans_of
 from mwi.hooks.core.metrics import Metric, MetricFunction, Values, count_aloud
 from mwi.hooks.engine.transformer import Transformer
+from mwi.inputs import tokenizing
 from mwi.inputs.batches import Batch
 from mwi.inputs.prompts import Prompts
 
@@ -48,7 +49,7 @@ def patch_edges(
     `clean`, less the metric when that edge alone carries what it does on `corrupt`.
 
     Args:
-        model: A pre-norm transformer of a [known architecture](circuits.md#limits), with no hook on
+        model: A transformer of a [known family](models.md#what-works-where), with no hook on
             it.
         clean: Games or prompts on which the model does the thing of interest.
         corrupt: A partner for each, on which it does not. Except for `"eap-ig"`, it may differ in
@@ -121,6 +122,7 @@ def patch_edges(
         (axes["pos"], scores[:, 1:]) if axes else None,
         peaks,
         partial(exact, engine, measure, pairs, spans=spans[:1]),
+        tokenizing.by_place(model, text),
     )
 
 

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from mwi import inputs
 from mwi.hooks.access import sites
 from mwi.hooks.access.anatomy import Layer, anatomy_of
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.core.dictionaries import Dictionary
 from mwi.hooks.engine.block import precise
 from mwi.hooks.engine.transformer import Transformer
+from mwi.worlds.base import FIT_SEED
+
+_SAMPLED_GAMES = 200
 
 
 def units_at(model: Hookable, layer: int | None, site: str | None, dictionary: Any) -> Point:
@@ -26,6 +32,31 @@ def units_at(model: Hookable, layer: int | None, site: str | None, dictionary: A
             "mixture of experts is; pass a dictionary="
         )
     return sites.locate(model, site or "mlp_post", layer)
+
+
+def units_by_layer(
+    model: Hookable, dictionaries: Any, layers: Iterable[int] | None = None, site: str | None = None
+) -> dict[int, Point]:
+    """Every layer's neurons; or the latents of a dictionary, or of a list or a dict of them."""
+    if dictionaries is None:
+        units_at(model, 0, site, None)
+        return dict(enumerate(sites.resolve(model, site or "mlp_post")))
+    if isinstance(dictionaries, Mapping):
+        given = [*dictionaries.items()]
+    else:
+        listed = [*dictionaries] if isinstance(dictionaries, list | tuple) else [dictionaries]
+        places: list[Any] = [None] * len(listed) if layers is None else [*dict.fromkeys(layers)]
+        if len(places) != len(listed):
+            raise ValueError(
+                f"{len(listed)} dictionaries for {len(places)} layers; give a dict from each layer "
+                "to its own"
+            )
+        given = [*zip(places, listed, strict=True)]
+    points = [units_at(model, layer, site, each) for layer, each in given]
+    found = {point.layer or 0: point for point in points}
+    if not found or len(found) < len(points):
+        raise ValueError("give one dictionary or more, and no two for one layer")
+    return dict(sorted(found.items()))
 
 
 def unit_weights(model: Hookable, point: Point, index: int) -> tuple[Tensor | None, Tensor | None]:
@@ -52,6 +83,17 @@ def to_logits(model: Hookable, written: Float[Tensor, " d"]) -> Float[Tensor, " 
     if not (anatomy and anatomy.family.sums and anatomy.unembedding):
         return None
     return Transformer(anatomy, []).to_logits(written).cpu()
+
+
+def live_tokens(model: Hookable) -> Int[Tensor, " n"]:
+    """The tokens that can come next: in a world, those that occur in its games.
+
+    One that never occurs has a very low logit, and what a unit adds to that changes nothing.
+    """
+    if (world := inputs.world_of(model)) is None:
+        return torch.arange(inputs.vocab_size(model) or 0)
+    games = world.sample(_SAMPLED_GAMES, FIT_SEED)
+    return torch.from_numpy(np.unique(games.tokens[:, 1:][games.mask[:, 1:]])).long()
 
 
 def _read(parts: Layer | None, point: Point, w: Tensor | None) -> Tensor | None:

@@ -22,18 +22,17 @@ from mwi.inputs import splits
 from mwi.inputs.batches import Batch, batches, known_to_be_causal, with_progress
 from mwi.inputs.prompts import Prompts
 
-_HUGE_FIRST, _HUGE = 3, 10  # times the length of a usual activation
-
 
 def measures(model: Hookable, text: Prompts, dictionary: Dictionary) -> pd.DataFrame:
     """L0 alone without a decoder; and no loss unless the model predicts the next token."""
     served, tally, centre, groups = batches(model, text), stats.Tally(), None, splits.copies(text)
     decodes, point = dictionary.decodes and not isinstance(dictionary.given, str), dictionary.writes
-    predicts = decodes and _predicts_tokens(model, served[0], point)
+    predicts = decodes and predicts_tokens(model, served[0], point)
     for batch in with_progress(served, "splicing"):
         read, written = capture.record(model, batch, [dictionary.reads, point], whole=False)
         acts = dictionary.seen(written)
-        counted = ordinary(dictionary.seen(read), batch.mask) & ordinary(acts, batch.mask)
+        counted = capture.ordinary(dictionary.seen(read), batch.mask)
+        counted &= capture.ordinary(acts, batch.mask)
         by_game = partial(_by_game, counted)
         sums = {"n": counted.sum(1), "active": by_game((dictionary.units(read) != 0).sum(2))}
         if decodes:
@@ -63,22 +62,6 @@ def measures(model: Hookable, text: Prompts, dictionary: Dictionary) -> pd.DataF
     return stats.tidy(np.stack([*found.values()], 1), {"metric": [*found]})
 
 
-def ordinary(
-    acts: Float[Tensor, "game pos d"], real: Bool[Tensor, "game pos"]
-) -> Bool[Tensor, "game pos"]:
-    """The real tokens, but for those whose activation is so large that it would decide any sum.
-
-    A language model parks attention on its first token, and now and then on another, and marks them
-    with a huge constant (Sun et al., 2024). To rebuild that is easy, and says nothing.
-    """
-    sizes, first = acts.norm(dim=2).cpu(), real & (real.cumsum(1) == 1)
-    if not (others := sizes[real & ~first]).any():
-        return real
-    usual = (others := others[others > 0]).kthvalue(-(-3 * len(others) // 4)).values
-    huge_first = first & bool(sizes[first].median() > _HUGE_FIRST * usual)
-    return real & ~huge_first & ~(sizes > _HUGE * usual)
-
-
 def _explained(
     error: np.ndarray, spread: np.ndarray, offset: np.ndarray, n: np.ndarray
 ) -> np.ndarray:
@@ -90,7 +73,7 @@ def _by_game(counted: Bool[Tensor, "game pos"], values: Tensor) -> Tensor:
     return values.cpu().double().where(where, 0).sum(1)
 
 
-def _predicts_tokens(model: Any, batch: Batch, point: Point) -> bool:
+def predicts_tokens(model: Any, batch: Batch, point: Point) -> bool:
     """An encoder has logits of the same shape, and its next-token loss would mean nothing."""
     can_generate: Callable[[], bool] = getattr(
         getattr(model, "module", None) or getattr(model, "original_model", None),
