@@ -109,15 +109,18 @@ class Router:
 
     def _described(self, message: str, nearest: dict[str, float], last: str | None) -> str | None:
         """The tagger knows how states are described, and the examples what each task is about."""
+        words = re.findall(r"\w+", message.lower())
+        named = {task for task in nearest if set(words) & set(CARDS[task].things)}
+        if last and "it" in words[:3] and not named and self.read(message, last).wishes:
+            return last
         chances = {task: p for task, p in self.read.tasks(message).items() if task in nearest}
         if sum(chances.values()) < 0.5:
             return None
-        words = set(re.findall(r"\w+", message.lower()))
         fits = {
             task: math.log(chance + _DOUBT)
             + _TRUST * nearest[task]
             + _LOYALTY * (task == last)
-            + _NAMED * bool(words.intersection(CARDS[task].things))
+            + _NAMED * (task in named)
             for task, chance in chances.items()
         }
         task = max(fits, key=fits.__getitem__)

@@ -35,9 +35,9 @@ def test_talk_is_the_first_turn_of_a_conversation(message):
     assert mwi.talk("weimann2004", message, router="words", seed=3) == chat(seed=3).say(message)
 
 
-def test_a_description_of_no_task_in_particular_stays_with_the_one_at_hand():
-    for opening in ("the pendulum hangs straight down", "the car is near the flag"):
-        talk = chat()
+def test_a_description_of_no_task_in_particular_stays_with_the_one_at_hand(router):
+    for opening in ("the pendulum hangs down", "the car is near the flag", "the pole is upright"):
+        talk = mwi.conversation("weimann2004", router=router)
         assert talk.say(opening).task == talk.say("it is moving fast").task
         assert talk.say("the pole leans to the left").task == "CartPole-v1"
 

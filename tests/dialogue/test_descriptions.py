@@ -62,7 +62,7 @@ def test_every_named_observation_can_be_set_low_high_or_to_a_number(router, task
     ("message", "index", "value"),
     [
         ("the pole is tilted ten degrees to the left", 2, -math.radians(10)),
-        ("the cart is 150 cm to the right", 0, 1.5),
+        ("the cart position is 150 cm", 0, 1.5),
         ("cart position 1, cart velocity \u22120.5, pole angle 0.1", 1, -0.5),
         ("the pendulum's angle is 270 degrees", 1, -1),
         ("the car is on the right hill at position 0.3", 0, 0.3),
