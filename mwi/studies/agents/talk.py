@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -92,7 +93,7 @@ def _routing() -> pd.DataFrame:
 def _situations() -> pd.DataFrame:
     table = accuracy.descriptions("test")
     named = accuracy.answers(table, named=True)
-    arms = {
+    arms: dict[str, Sequence[float]] = {
         "task routed": accuracy.fitted(table, accuracy.answers(table, named=False)),
         "task named": accuracy.fitted(table, named),
         "another's state": accuracy.unrelated(table, named),
