@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from torch import Tensor
 
 from mwi import inputs, stats
 from mwi.cleanup import tool
-from mwi.hooks.access import sites
 from mwi.hooks.access.hooking import hooked
 from mwi.hooks.access.parts import close
 from mwi.hooks.access.sites import Hookable, Point
@@ -23,7 +23,7 @@ from mwi.hooks.circuits.patching import ablate
 from mwi.hooks.core.dictionaries import Dictionary
 from mwi.hooks.core.gradients import OrdinaryTensors
 from mwi.hooks.core.units import live_tokens, to_logits, unit_weights, units_by_layer
-from mwi.hooks.core.usual_metrics import Answers, tokens_of
+from mwi.hooks.core.usual_metrics import Answers, set_or_tokens, tokens_of
 from mwi.hooks.engine.block import precise
 from mwi.hooks.explanations.linear_run import LinearRun
 from mwi.hooks.explanations.rules import Rules
@@ -32,7 +32,7 @@ from mwi.inputs.batches import Batch
 from mwi.inputs.prompts import Prompts
 from mwi.results import Panel, Result
 
-_ZEROED, _CONTROLS = (1, 3, 10, 30), 5
+_ZEROED, _CONTROLS, _DRAWN = (1, 3, 10, 30), 5, 36
 _MOST_TOKENS, _MOST_KEPT, _MOST_MEASURED, _OTHER_NODES = 256, 200, 10_000, 4
 _UNIT = ["layer", "pos", "unit"]
 
@@ -88,7 +88,7 @@ class Trace(Result):
 
     def _figure(self) -> Panel:
         table = stats.stack({"node": self.nodes, "edge": self.edges}, "part")
-        return Panel("figure", self.caption, table, "attribution_graph", {})
+        return Panel("figure", self.caption, table, "attribution_graph", {"most_edges": _DRAWN})
 
     def _summary(self) -> pd.DataFrame:
         return self.nodes[["node", "score", "effect", "about"]]
@@ -119,8 +119,8 @@ def trace(
         model: A transformer of a [known family](models.md#what-works-where), with no hook on it.
         game: One game or prompt of up to 256 tokens, in any form that `prompts` takes.
         token: The next token to explain, as a word or a number. The default is the likeliest.
-        against: One token or several, whose mean logit is subtracted. The default is all the
-            others, but for any that never occur in the model's world.
+        against: One token, several or a mask `[vocab]`, whose mean logit is subtracted. The
+            default is all the others, but for any that never occur in the model's world.
         pos: The position at which the prediction is made. The default is the last.
         dictionaries: A dict from layers to transcoders or sparse autoencoders, or a list of ones
             that name their own sites. Their latents are then the nodes, in place of the neurons.
@@ -149,8 +149,8 @@ def trace(
         raise ValueError(
             f"measure is {measure!r}; give a whole number from 0 to {_MOST_MEASURED:,}"
         )
-    text, units = _up_to(model, game, pos), units_by_layer(model, dictionaries)
-    engine, batch = engine_of(model, text, "a graph"), Batch.longest(text)
+    engine = engine_of(model, text := _up_to(model, game, pos), "a graph")
+    units, batch = units_by_layer(model, dictionaries), Batch.longest(text)
     logits, live = precise(batch.run(model)[0, -1]), live_tokens(model)
     chosen, weights = _lead_of(model, logits, token, against, live)
     with torch.enable_grad(), OrdinaryTensors():
@@ -168,11 +168,14 @@ def trace(
     with torch.enable_grad(), OrdinaryTensors():
         edges = _edges(run, slopes, lead, kept, output := f"logit of {names[-1]!r}")
 
-    known = {each.site: each.df for each in ([rules] if isinstance(rules, Rules) else rules)}
-    kept["about"] = [
-        _about(model, units[row.layer], row, known, live) if row.is_unit else ""
-        for row in kept.itertuples()
-    ]
+    known = {each.site: each for each in ([rules] if isinstance(rules, Rules) else rules)}
+
+    def about(unit: Any) -> str:
+        if (point := units[unit.layer]).name in known:
+            return known[point.name]._about(unit.unit)
+        return moved_by(model, point, unit, live.numpy(), partial(tokenizing.names, model))
+
+    kept["about"] = [about(row) if row.is_unit else "" for row in kept.itertuples()]
     value = float(logits @ weights)
     first = {"node": output, "kind": "logit", "pos": batch.width - 1, "score": value, "about": ""}
     nodes = pd.concat(
@@ -195,7 +198,8 @@ def _lead_of(
     if len(wanted) != 1:
         raise ValueError(f"a graph explains one token, and token= names {len(wanted)}")
     own = torch.arange(len(logits), device=logits.device) == int(wanted)
-    named = live[live != int(wanted)] if against is None else tokens_of(model, against)
+    named = live[live != int(wanted)] if against is None else set_or_tokens(model, against)
+    named = named.flatten().nonzero()[:, 0] if named.dtype == torch.bool else named
     others = torch.zeros_like(own).index_fill(0, named.to(own.device), True)
     if (others & own).any():
         raise ValueError("against= holds the token itself; name only other tokens")
@@ -292,19 +296,15 @@ def _edges(
     return table.sort_values("score", key=abs, ascending=False, ignore_index=True)
 
 
-def _about(
-    model: Hookable, point: Point, node: Any, rules: Mapping[str, pd.DataFrame], live: Tensor
+def moved_by(
+    model: Hookable, point: Point, unit: Any, among: Any, names: Callable[[list[int]], list[str]]
 ) -> str:
-    if point.name in rules:
-        row = rules[point.name].iloc[
-            sites.index(node.unit, len(rules[point.name]), "rule for unit")
-        ]
-        return f"{row['rule']} (R² {row['rule_r2']:.2f})"
-    written = unit_weights(model, point, node.unit)[1]
-    if written is None or (raised := to_logits(model, written)) is None:
+    """What a row of `Trace.df` does directly to the logits `among` these."""
+    written = unit_weights(model, point, unit.unit)[1]
+    if written is None or (added := to_logits(model, written)) is None:
         return ""
-    order = live[(raised[live] * node.activation).argsort(descending=True)].tolist()
-    ends = (", ".join(map(repr, tokenizing.names(model, x))) for x in (order[:2], order[:-3:-1]))
+    order = among[np.argsort(-unit.activation * added.detach().numpy()[among])].tolist()
+    ends = (", ".join(map(repr, names(end))) for end in (order[:2], order[:-3:-1]))
     return "raises {}; lowers {}".format(*ends)
 
 
