@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Collection
 from functools import cache
 from typing import NamedTuple
@@ -26,6 +27,8 @@ _TRUST = 10.0
 """What a similarity of 1 to a task's example adds to that task's log probability."""
 _LOYALTY = 3.0
 """What is added to it for the task that a conversation is at."""
+_NAMED = 4.0
+"""What is added to it for a task whose thing the message names, such as "the acrobot"."""
 
 _ELSEWHERE = (
     "hello, how are you today?",
@@ -106,11 +109,18 @@ class Router:
 
     def _described(self, message: str, nearest: dict[str, float], last: str | None) -> str | None:
         """The tagger knows how states are described, and the examples what each task is about."""
+        words = re.findall(r"\w+", message.lower())
+        named = {task for task in nearest if set(words) & set(CARDS[task].things)}
+        if last and "it" in words[:3] and not named and self.read(message, last).wishes:
+            return last
         chances = {task: p for task, p in self.read.tasks(message).items() if task in nearest}
         if sum(chances.values()) < 0.5:
             return None
         fits = {
-            task: math.log(chance + _DOUBT) + _TRUST * nearest[task] + _LOYALTY * (task == last)
+            task: math.log(chance + _DOUBT)
+            + _TRUST * nearest[task]
+            + _LOYALTY * (task == last)
+            + _NAMED * (task in named)
             for task, chance in chances.items()
         }
         task = max(fits, key=fits.__getitem__)
