@@ -15,6 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mwi.dialogue.words import Span, stems
+from mwi.viz.progress import for_downloads
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 LAYERS = (0, 3, 6)
@@ -90,7 +91,7 @@ def _download() -> str:
     cached = [try_to_load_from_cache(MODEL, file) for file in _FILES]
     if all(isinstance(path, str) for path in cached):
         return os.path.dirname(str(cached[0]))
-    return snapshot_download(MODEL, allow_patterns=_FILES)
+    return snapshot_download(MODEL, allow_patterns=_FILES, tqdm_class=for_downloads())
 
 
 class Words:
