@@ -135,6 +135,6 @@ class Turn:
         return "\n".join(f"{step:<11}{result}" for step, result in self._trace())
 
     def _repr_html_(self) -> str:
-        row = '<tr><th>{}</th><td style="text-align: left">{}</td></tr>'
+        row = '<tr><th>{}</th><td style="text-align: left; white-space: normal">{}</td></tr>'
         rows = (row.format(step, html.escape(result)) for step, result in self._trace())
         return f"<table>{''.join(rows)}</table>"

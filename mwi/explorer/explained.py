@@ -186,7 +186,8 @@ class Explained(Tokens):
             table = table.head(_LISTED)
         else:
             table = graph.df[graph.df["layer"] == layer]
-            table = table.sort_values("score", key=abs, ascending=False)
+            worth = table["effect"].fillna(table["score"]).abs()
+            table = table.loc[worth.sort_values(ascending=False, kind="stable").index]
             table = table.head(max(_LISTED, (graph.nodes["layer"] == layer).sum()))
             if (row := self.settings["row"]) is not None:
                 node = graph.nodes.iloc[row]

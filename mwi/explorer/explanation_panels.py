@@ -12,6 +12,7 @@ from mwi.explorer.view import Panel
 from mwi.hooks.explanations.tracing import Trace
 from mwi.viz import theme
 
+_NUMBERS = ("activation", "score", "effect")
 _WIDTH, _ROW, _EDGES, _LETTERS = 500, 31, 36, 48
 
 
@@ -64,10 +65,12 @@ def neurons_panel(
     shown = {
         "neuron": [f"{layer}.{unit}" for unit in table["unit"]],
         "at": [f"{pos} {words[pos]!r}" for pos in table["pos"]],
-        **{x: table[x].map("{:.2f}".format) for x in ("activation", "score") if x in table},
+        **{x: table[x].map("{:.2f}".format).replace("nan", "") for x in _NUMBERS if x in table},
         "its rule" if ruled else "the tokens that it moves most": table["about"],
     }
-    hint = "The largest scores in the graph." if "score" in table else "The most active ones here."
+    hint = (
+        "Those that matter most in the graph." if "score" in table else "The most active ones here."
+    )
     if ruled:
         hint += " A rule says when a neuron is on, and R² how much of it that explains elsewhere."
     return {

@@ -202,7 +202,13 @@ CASES = [(family, form) for family in ROWS for form in FORMS]
 CASES += [(x, f"{form} bfloat16") for x in ("llama", "gemma2") for form in FORMS[3:]]
 
 
-@pytest.mark.parametrize(("family", "form"), CASES)
+def tier(family, form):
+    """The quick tests have every family wrapped, and every form of three."""
+    quick = form == "wrapped" or family in ("gpt2", "llama", "gemma2")
+    return pytest.param(family, form, marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("family", "form"), [tier(*case) for case in CASES])
 @torch.no_grad()
 def test_every_tool(family, form):
     model, oracle = in_form(family, form)

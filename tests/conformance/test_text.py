@@ -84,7 +84,7 @@ def test_sentences_of_unequal_length_give_what_each_gives_alone(kind):
         assert model.generate(TEXTS, max_new_tokens=3) == alone
         assert alone[0].startswith(TEXTS[0])
         return
-    with pytest.warns(UserWarning, match="game 0 seems to be padded"):
+    with pytest.raises(ValueError, match="game 0 seems to be padded"):
         mwi.activations(model, model.to_tokens(TEXTS), layers=[0])
     end = tokens[0].shape[1] - 1
     with mwi.steer(model, layer=4, site="mlp_out", mode="scale", strength=0, pos=-1):

@@ -102,7 +102,7 @@ def check_circuit(
         >>> task = mwi.scoreboard_tasks("circuits")["planted"]
         >>> data = task.clean, task.corrupt, task.metric
         >>> found = mwi.patch_edges(task.model, *data).top(20)
-        >>> check = mwi.check_circuit(task.model, found, *data, tests=["necessity"], samples=19)
+        >>> check = mwi.check_circuit(task.model, found, *data, tests=["sufficiency"], samples=19)
         >>> check.df["p"].tolist()
         [0.05]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -184,7 +185,8 @@ def _curves(task: str, records: Sequence[Record]) -> Iterator[Panel]:
                 ]
             )
             draws = iqm([runs])
-            ends = stats.interval(draws[0], draws[1:]) * (1 if len(runs) > 1 else np.nan)
+            with warnings.catch_warnings(action="ignore"):  # a span with no episode has no interval
+                ends = stats.interval(draws[0], draws[1:]) * (1 if len(runs) > 1 else np.nan)
             tables[name] = stats.tidy(np.vstack([draws[0], ends]), {"steps": steps.tolist()})
         return stats.stack(tables, "reservoir")
 

@@ -229,7 +229,7 @@ def test_a_variant_goes_through_pairs_edits_studies_the_report_and_the_explorer(
     options = ["--sample=5", "--probe-games=20", f"--out={tmp_path}/page.html"]
     assert main(["report", str(tmp_path), *options]) == 0
     explorer = mwi.explore(tmp_path, move=3, steer=1)
-    assert "own-6x6" in explorer.code
+    assert f"mwi.load({str(tmp_path)!r}" in explorer.code
 
 
 @pytest.mark.slow
