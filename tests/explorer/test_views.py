@@ -333,7 +333,8 @@ def test_a_predicted_move_opens_its_graph_and_a_node_its_neurons(model, games):
     scene, neuron = click(explorer, "trace nodes", 2), graph.nodes.iloc[2]
     names, again = executed(explorer.code)
     listed = scene[f"neurons of layer {neuron['layer']}"]
-    name, _, _, score, rule = listed["rows"][listed["chosen"]]
+    name, _, _, score, effect, rule = listed["rows"][listed["chosen"]]
+    assert effect == f"{neuron['effect']:.2f}"
     assert (name, score) == (f"{neuron['layer']}.{neuron['unit']}", f"{neuron['score']:.2f}")
     assert rule.startswith(names["explored_rules"].df["rule"][neuron["unit"]] + " (R²")
     assert rule in scene["trace"]["nodes"][2]["tip"]
