@@ -172,7 +172,7 @@ def evaluate(model: Any, games: inputs.Games) -> Evaluation:
 
     Guide: [predictions](hooks.md#predictions).
     """
-    scorer = Scorer(model, inputs.right_padded(inputs.as_episodes(model, games)))
+    scorer = Scorer(model, prompts.as_episodes(model, games))
     for batch in with_progress(batches(model, scorer.text), "scoring"):
         scorer.add(batch.span, batch.spread(batch.run(model)))
     return scorer.result()

@@ -151,3 +151,11 @@ def test_help_answers_without_torch(command):
     assert ("example: mwi" if "help" in command else "classic-6x6") in done.stdout
     assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
     assert re.search(r"\| +mwi.cli$", done.stderr, re.MULTILINE)
+
+
+def test_a_reader_that_stops_early_is_no_error(monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as closed:
+        monkeypatch.setattr(sys, "stdout", closed)
+        assert main(["list"]) == 0

@@ -188,7 +188,7 @@ def explore(
     if world is not None and games is None:
         games = world.sample_to_show(_GAMES, TEST_SEED)
     elif world is not None:
-        games = inputs.as_episodes(loaded, games)
+        games = prompts.as_episodes(loaded, games)
     shown = games.world if isinstance(games, Episodes) else World
     view = resolve_name(f"mwi.explorer.{shown.pages}:VIEW")
     if circuit is None and corrupt is not None:

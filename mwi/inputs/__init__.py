@@ -4,19 +4,10 @@
 out, and `batches` runs them. The names here are the small helpers that nearly every tool needs.
 """
 
-from mwi.inputs.episodes import (
-    Games,
-    as_episodes,
-    checked,
-    cut,
-    is_ragged,
-    right_padded,
-    warn,
-)
+from mwi.inputs.episodes import Games, checked, cut, warn
 from mwi.inputs.model_info import (
     device,
     modules,
-    n_positions,
     size,
     uncompiled,
     usable_device,

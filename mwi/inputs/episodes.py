@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
-from torch import Tensor
+from jaxtyping import Bool, Float
 
-from mwi.inputs.model_info import size, vocab_size, world_of
-from mwi.worlds.base import Episodes, as_array, padded, token_array
+from mwi.inputs.model_info import size, vocab_size
+from mwi.worlds.base import Episodes, as_array, token_array
 
 Games: TypeAlias = Any
 """Episodes, tokens, or anything else that `mwi.prompts` takes."""
@@ -21,64 +19,14 @@ Games: TypeAlias = Any
 _NOT_THE_USERS = ("mwi", "contextlib", "functools", "torch", "transformer_lens", "transformers")
 
 
-def as_episodes(model: Any, games: Any) -> Episodes:
-    """Games that can be labelled. Bare tokens are read in the world of the model's card."""
-    if isinstance(games, Episodes):
-        return games
-    if (known := world_of(model)) is None:
-        if size(model, "d_observation"):
-            raise ValueError("bare observations have no labels; pass agent.play(), or a Target")
-        raise ValueError("bare tokens have no labels; pass world.from_tokens(tokens), or a Target")
-    if isinstance(games, str):
-        games = [games]
-    elif isinstance(games, Mapping):  # laid out as a tokenizer's output
-        games = _without_padding(games["input_ids"], games.get("attention_mask"))
-    elif isinstance(getattr(games, "mask", None), Tensor):  # what `prompts` returns
-        games = _without_padding(games.tokens, games.mask)
-    if isinstance(games, list | tuple) and games and all(isinstance(game, str) for game in games):
-        games = [known.parse(game) for game in games]
-    if not is_ragged(games):
-        return known.from_tokens(games)
-    rows = [token_array(game, len(known.vocab))[0] for game in games]
-    read = known.from_tokens(padded(rows))
-    return replace(read, mask=read.mask & padded([np.ones(len(row)) for row in rows]).astype(bool))
-
-
-def _without_padding(tokens: Any, mask: Any) -> Any:
-    if mask is None:
-        return tokens
-    return [as_array(game)[as_array(real) != 0] for game, real in zip(tokens, mask, strict=True)]
-
-
-def is_ragged(games: Any) -> bool:
-    """Whether these are games in a list that no one array can hold as `[game, pos]`."""
-    shapes = {as_array(game).shape for game in games} if isinstance(games, list | tuple) else {()}
-    each_one_game = all(len(shape) == 1 or shape[:-1] == (1,) for shape in shapes)
-    return each_one_game and (len(shapes) > 1 or any(len(shape) == 2 for shape in shapes))
-
-
-def right_padded(games: Episodes) -> Episodes:
-    """The same games, with any padding moved to their ends."""
-    if not (games.mask[:, 1:] & ~games.mask[:, :-1]).any():
-        return games
-    order = np.argsort(~games.mask, axis=1, kind="stable")
-    tokens, mask = (np.take_along_axis(part, order, 1) for part in (games.tokens, games.mask))
-    return replace(games, tokens=tokens * mask, mask=mask)
-
-
-def checked(
-    model: Any, games: Games
-) -> tuple[Int[np.ndarray, "game pos"], Bool[np.ndarray, "game pos"]]:
+def checked(model: Any, games: Games) -> tuple[np.ndarray, Bool[np.ndarray, "game pos"]]:
+    """The tokens and the mask of `Episodes`, or of anything that is given to an agent."""
     if width := size(model, "d_observation"):
         return _observations(games, width)
-    d_vocab = vocab_size(model) or sys.maxsize
-    if not isinstance(games, Episodes):
-        tokens = token_array(games, d_vocab)
-        return tokens, np.ones(tokens.shape, dtype=bool)
     if len(games) == 0:
         raise ValueError("there are no games")
     # A model from elsewhere may have tokens to spare. One of ours is of another world if it has.
-    n_tokens = len(games.world.vocab)
+    n_tokens, d_vocab = len(games.world.vocab), vocab_size(model) or sys.maxsize
     if n_tokens > d_vocab or (n_tokens < d_vocab and hasattr(model, "card")):
         raise ValueError(
             f"the games are from {games.world.name}, with {n_tokens} tokens, "

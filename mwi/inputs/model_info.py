@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from mwi.cleanup import undoing
 from mwi.worlds import registry
@@ -41,10 +40,6 @@ def world_of(model: Any) -> World | None:
     """The world that the model's card names or defines, if it is known here."""
     card = getattr(model, "card", None)
     return registry.of_card(card) if isinstance(card, dict) else None
-
-
-def n_positions(model: Any, tokens: np.ndarray | Tensor) -> int:
-    return 1 if tokens.ndim == 2 and size(model, "d_observation") else tokens.shape[1]
 
 
 def modules(model: Any) -> list[nn.Module]:

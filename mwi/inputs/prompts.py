@@ -104,8 +104,7 @@ class Prompts:
 
     @cached_property
     def _starts_flush(self) -> bool:
-        """Whether all the padding is on the right."""
-        return not (self.mask[:, 1:] & ~self.mask[:, :-1]).any()
+        return _is_flush(self.mask)
 
     def _right_padded(self) -> Prompts:
         if self._starts_flush:
@@ -160,9 +159,8 @@ def fitted(model: Any, given: Any) -> Prompts:
     text, n_ctx = _read(model, given, None), inputs.size(model, "n_ctx")
     if n_ctx is None or text.mask.shape[1] <= n_ctx:
         return text
-    if not text._starts_flush or not (
-        isinstance(given, Episodes) or inputs.world_of(model) or _is_array(given)
-    ):
+    may_be_cut = isinstance(given, Episodes | Tensor | np.ndarray) or inputs.world_of(model)
+    if not (text._starts_flush and may_be_cut):
         return whole(model, text)
     return Prompts(
         text.tokens[:, :n_ctx],
@@ -171,6 +169,22 @@ def fitted(model: Any, given: Any) -> Prompts:
         text.mask.shape[1] - n_ctx,
         text._lengths,
     )
+
+
+def as_episodes(model: Any, given: Any) -> Episodes:
+    """Games that can be labelled, padded on the right. Tokens are read in the model's world."""
+    if isinstance(given, Episodes):
+        if _is_flush(given.mask):
+            return given
+        text = _read(model, given, None)._right_padded()
+        return replace(given, tokens=(text.tokens * text.mask).numpy(), mask=text.mask.numpy())
+    if (world := inputs.world_of(model)) is None:
+        if inputs.size(model, "d_observation"):
+            raise ValueError("bare observations have no labels; pass agent.play(), or a Target")
+        raise ValueError("bare tokens have no labels; pass world.from_tokens(tokens), or a Target")
+    text = _read(model, given, None)._right_padded()
+    games = world.from_tokens(text.tokens.where(text.mask, world.padding or 0).numpy())
+    return replace(games, mask=games.mask & text.mask.numpy())
 
 
 def real_tokens(model: Any, tokens: Int[np.ndarray, "game pos"]) -> Bool[np.ndarray, "game pos"]:
@@ -196,8 +210,16 @@ def real_tokens(model: Any, tokens: Int[np.ndarray, "game pos"]) -> Bool[np.ndar
     return np.ones(tokens.shape, dtype=bool)
 
 
-def _is_array(given: Any) -> bool:
-    return isinstance(given, Tensor | np.ndarray)
+def _is_flush(mask: Any) -> bool:
+    """Whether all the padding is on the right."""
+    return not (mask[:, 1:] & ~mask[:, :-1]).any()
+
+
+def _is_ragged(games: Any) -> bool:
+    """Whether these are games in a list that no one array can hold as `[game, pos]`."""
+    shapes = {as_array(game).shape for game in games} if isinstance(games, list | tuple) else {()}
+    each_one_game = all(len(shape) == 1 or shape[:-1] == (1,) for shape in shapes)
+    return each_one_game and (len(shapes) > 1 or any(len(shape) == 2 for shape in shapes))
 
 
 def _read(model: Any, given: Any, mask: Any) -> Prompts:
@@ -228,7 +250,7 @@ def _tokens_and_mask(model: Any, given: Any, mask: Any) -> tuple[np.ndarray, np.
         given = given.tolist()  # a column of a table
     if isinstance(given, list | tuple) and given and all(map(tokenizing.is_text, given)):
         given, from_text = [tokenizing.encode(model, text) for text in given], True
-    if from_text or inputs.is_ragged(given):
+    if from_text or _is_ragged(given):
         rows = [as_array(game).reshape(-1) for game in given]
         masks = [np.ones(len(row)) for row in rows] if mask is None else mask
         if [np.size(as_array(each)) for each in masks] != [len(row) for row in rows]:

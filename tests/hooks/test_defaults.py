@@ -4,6 +4,7 @@ import copy
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -189,6 +190,35 @@ def test_a_worlds_own_padding_is_no_move(model):
     with mwi.steer(model, layer=3, mode="scale", strength=0, pos=-1):
         together, alone = model(games.tensor()), model(games.tensor()[:1, :2])
     torch.testing.assert_close(together[0, :2], alone[0], atol=1e-3, rtol=0)
+
+
+def board(games):
+    return games.target("board")
+
+
+LABELLED = {
+    "score": lambda m, p, x, last: p.score(m, x, pos=last),
+    "function": lambda m, p, x, last: mwi.evaluate_probe(m, x, board, pos=last),
+    "head": lambda m, p, x, last: mwi.explain_head(
+        m, x, layer=1, head=0, label=["token", "played"], pos=last
+    ),
+    "rules": lambda m, p, x, last: mwi.explain_neurons(m, x, "played", layer=0, depth=1),
+    "neuron": lambda m, p, x, last: mwi.neuron(m, x, layer=1, index=3, label="colour"),
+    "dictionary": lambda m, p, x, last: mwi.score_dictionary(m, x, "colour", layer=1),
+    "evaluate": lambda m, p, x, last: mwi.evaluate(m, x),
+}
+
+
+@pytest.mark.parametrize("tool", LABELLED)
+def test_a_worlds_labels_follow_games_that_are_padded_on_the_left(model, probe, games, tool):
+    right = mwi.prompts(model, [game[: 5 + i % 4] for i, game in enumerate(games.tokens[:12])])
+    order = right.mask.byte().argsort(dim=1, stable=True)
+    left = mwi.prompts(model, (right.tokens * right.mask).gather(1, order))
+    wanted = LABELLED[tool](model, probe, right, right.last()).df
+    for form in (left, left.tokens):
+        found = LABELLED[tool](model, probe, form, left.last()).df
+        columns = wanted.columns.drop("pos", errors="ignore")  # which indexes the input
+        pd.testing.assert_frame_equal(found[columns], wanted[columns], atol=1e-3)
 
 
 def test_a_mean_is_never_a_games_own_value(model, metric):

@@ -52,6 +52,9 @@ class AttentionSettings(NamedTuple):
 class Layer:
     """The parts that `Family` names. Without `pre`, `mlp` is the whole MLP, if there is one."""
 
+    n_heads: int
+    n_shared: int
+    parallel: bool
     q: Projection
     k: Projection
     v: Projection
@@ -108,6 +111,9 @@ class Anatomy:
         }
         call = partial(lambda index, n_pos: self._calls(n_pos)[index], index)
         return Layer(
+            self.n_heads,
+            self.n_shared,
+            family.parallel,
             attention=OwnAttention(modules[family.attention], taps | {"z": z}, call),
             mlp=by_rows(mlp.module, self.like.dtype) if (mlp := tap(family.mlp)) else None,
             **norms,
@@ -282,21 +288,18 @@ class _OfHookedTransformer(_OfBridge):
 def anatomy_of(model: Hookable) -> Anatomy | None:
     """None for a model of no known family."""
     own = inputs.uncompiled(model)
-    if not (
-        (hooked := kinds.is_a(own, "HookedTransformer")) or kinds.is_a(own, "TransformerBridge")
-    ):
+    if not kinds.has_own_sites(own):
         found = families.of_hugging_face(kinds.inner(own))
         return found and Anatomy(own, *found[1:])
     if not hasattr(own, "blocks"):
         return None
     cfg = own.cfg
     family = replace(families.BRIDGE, parallel=bool(cfg.parallel_attn_mlp), fused=True)
-    if str(getattr(cfg, "architecture", None) or cfg.original_architecture).startswith(
-        ("Olmo2", "Olmo3")
-    ):
+    architecture = str(getattr(cfg, "architecture", None) or cfg.original_architecture)
+    if architecture.startswith(("Olmo2", "Olmo3")):
         after: Any = {"after_attention": "ln1", "after_mlp": "ln2"}
         family = replace(family, before_attention=None, before_mlp=None, fused=False, **after)
-    if not hooked:
+    if kinds.is_a(own, "TransformerBridge"):
         return _OfBridge(own, own, family)
     points: Any = {part: f"attn.hook_{part}" for part in "qkv"}
     return _OfHookedTransformer(own, own, replace(family, **points, o="attn.hook_z"))

@@ -23,13 +23,15 @@ def is_a(model: object, name: str) -> bool:
     )
 
 
+def has_own_sites(model: object) -> bool:
+    return is_a(model, "HookedTransformer") or is_a(model, "TransformerBridge")
+
+
 def config_of(model: Any) -> Config | None:
     """The shape on the card, if the model was built here."""
     card = getattr(model, "card", None)
-    built_here = is_a(model, "HookedTransformer") or is_a(model, "TransformerBridge")
-    if not (built_here and isinstance(card, dict) and "config" in card):
-        return None
-    return Config(**card["config"])
+    built_here = has_own_sites(model) and isinstance(card, dict) and "config" in card
+    return Config(**model.card["config"]) if built_here else None
 
 
 def weights_of(model: Any, cfg: Config) -> dict[str, Tensor] | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from mwi import inputs, store
-from mwi.hooks.access.kinds import inner, is_a
+from mwi.hooks.access.kinds import has_own_sites, inner, is_a
 from mwi.hooks.access.taps import Hook, Tap
 from mwi.inputs import uncompiled
 
@@ -197,7 +197,7 @@ def hook_names(model: Hookable) -> set[str]:
 def places(model: Any) -> dict[str, Any]:
     """By name, each of the model's hook points, and a `Tap` where it lacks one that works."""
     found = dict(model.hook_dict)
-    if is_a(model, "HookedTransformer") or is_a(model, "TransformerBridge"):
+    if has_own_sites(model):
         for layer, block in enumerate(getattr(model, "blocks", ())):
             if (mlp := getattr(block, "mlp", None)) is not None:
                 found.setdefault(KINDS["mlp_in"].format(layer=layer), Tap(mlp, on_input=True))

@@ -12,9 +12,9 @@ from mwi.hooks.access.hooking import hooked
 from mwi.hooks.access.sites import Point
 from mwi.hooks.circuits.effects import Effects
 from mwi.hooks.circuits.sweeps import Run, Sources, effects, source_metric, source_of
-from mwi.hooks.core.edits import precise
 from mwi.hooks.core.gradients import OrdinaryTensors
 from mwi.hooks.core.metrics import require_finite_gradient, require_gradient
+from mwi.hooks.engine.block import precise
 from mwi.inputs.batches import Batch, with_progress
 
 

@@ -72,13 +72,6 @@ def estimates(
             yield batch, terms.div_(len(shares))
 
 
-def output_of(engine: Transformer, metric: Metric, batch: Batch, stream: Tensor) -> Tensor:
-    """What the metric is given, from the last stream."""
-    if metric.places is None:
-        return metric.kept(batch, engine.logits(stream))
-    return engine.logits(stream, metric.places[batch.rows, None].to(stream.device))
-
-
 def _forward(
     engine: Transformer, metric: Metric, batch: Batch, x: Tensor
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
@@ -92,7 +85,7 @@ def _forward(
         state["mlp_stream"] = state["mlp_stream"].view_as(x)
         read += [state[site] for site in ("q", "k", "v", "mlp_stream")]
         x = state["resid_post"]
-    return output_of(engine, metric, batch, x), streams, [*read, x]
+    return metric.of_stream(engine, batch, x), streams, [*read, x]
 
 
 def _by_reader(

@@ -12,30 +12,19 @@ from torch import Tensor
 
 from mwi import inputs
 from mwi.cleanup import tool
-from mwi.hooks.circuits.edge_estimates import output_of
+from mwi.hooks.access.sites import STREAM
 from mwi.hooks.circuits.graph import Graph
 from mwi.hooks.circuits.pairs import Pairs
 from mwi.hooks.circuits.sweep_grid import Span
+from mwi.hooks.circuits.sweeps import Onward
 from mwi.hooks.core.metrics import Metric
 from mwi.hooks.engine.block import State, precise
 from mwi.hooks.engine.fused import Attention
-from mwi.hooks.engine.resuming import Earlier, resume
 from mwi.hooks.engine.transformer import Transformer
 from mwi.inputs.batches import Batch
 
 _MAX_BYTES = 2**31
-_KEPT = (
-    "resid_pre",
-    "q",
-    "k",
-    "v",
-    "z",
-    "heads_sum",
-    "resid_mid",
-    "mlp_stream",
-    "mlp_out",
-    "resid_post",
-)
+_KEPT = (*"qkvz", *STREAM, "heads_sum", "mlp_stream", "mlp_out")
 _TOKENS_AT_ONCE, _MOST_AT_ONCE = 800, 8
 
 
@@ -92,8 +81,8 @@ class _CleanRun:
             for own, theirs in zip(states, engine.states(other), strict=True)
         ]
         shared = [(state["k"], state["v"]) for state in states]
-        self._earlier = Earlier(shared, states[-1]["resid_pre"], states[-1]["resid_post"])
-        self.output = output_of(engine, metric, batch, states[-1]["resid_post"])
+        self._onward = Onward(engine, metric, batch, states[-1], shared)
+        self.output = self._onward.output
         # Before the first token that differs in any pair, no edge carries anything.
         self._start = (
             int((batch.tokens != other).any(0).byte().argmax()) if pairs.places is None else 0
@@ -108,17 +97,13 @@ class _CleanRun:
         if layer == len(self._states):
             last = self._states[-1]["resid_post"]
             streams = (self._changed(last, last[:, self._start :] - gap, gap) for gap in gaps)
-            return [output_of(engine, metric, batch, stream) for stream in streams]
+            return [metric.of_stream(engine, batch, stream) for stream in streams]
         state = self._states[layer]
         if own == 3 * self._graph.n_heads:
             kind, news = "mlp_out", [self._mlp(state, gap) for gap in gaps]
         else:
             kind, news = "z", [self._heads(state, own, gap) for gap in gaps]
-        at = None if metric.places is None else metric.places[batch.rows, None].to(gaps[0].device)
-        found = resume(engine, state, kind, news, at, self._earlier)
-        if at is None:
-            found = [None if logits is None else metric.kept(batch, logits) for logits in found]
-        return [self.output if output is None else output for output in found]
+        return self._onward.outputs(state, kind, news)
 
     def _gap(self, writer: int, span: Span) -> Float[Tensor, "batch place_from_start d"]:
         layer, head = divmod(writer - 1, self._graph.n_heads + 1) if writer else (0, None)

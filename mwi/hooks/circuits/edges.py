@@ -14,7 +14,7 @@ from mwi import inputs
 from mwi.choices import require_one_of
 from mwi.cleanup import tool
 from mwi.hooks.access.sites import Hookable
-from mwi.hooks.circuits.edge_estimates import estimates, output_of, tokens_at_once
+from mwi.hooks.circuits.edge_estimates import estimates, tokens_at_once
 from mwi.hooks.circuits.edge_scores import EdgeScores
 from mwi.hooks.circuits.edge_sweeps import exact, require_room
 from mwi.hooks.circuits.graph import Graph, engine_of
@@ -128,9 +128,7 @@ def patch_edges(
 
 def _metric_on(engine: Transformer, metric: Metric, text: Prompts) -> Values:
     def output(batch: Batch) -> Tensor:
-        return output_of(
-            engine, metric, batch, engine.last_stream(replace(batch, text=text).tokens)
-        )
+        return metric.of_stream(engine, batch, engine.last_stream(replace(batch, text=text).tokens))
 
     return metric.baseline(map(output, metric.batches))
 

@@ -69,6 +69,4 @@ class HeadRun:
 
 def own_block(engine: Transformer, layer: int) -> Block:
     """Of the general path, whose attention can show its scores."""
-    anatomy = engine.anatomy
-    parts = anatomy.layers[sites.index(layer, len(engine.blocks), "layer")]
-    return Block(parts, anatomy.n_heads, anatomy.n_shared, anatomy.family.parallel)
+    return Block(engine.anatomy.layers[sites.index(layer, len(engine.blocks), "layer")])

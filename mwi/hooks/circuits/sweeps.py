@@ -99,31 +99,53 @@ class Run:
             )
 
 
+class Onward:
+    """One batch's unedited run, from which an edited one goes on. `last` is its last layer."""
+
+    def __init__(
+        self,
+        engine: Transformer,
+        metric: Metric,
+        batch: Batch,
+        last: State,
+        keys_and_values: Sequence[tuple[Tensor, Tensor]],
+    ) -> None:
+        self._engine, self._metric, self._batch = engine, metric, batch
+        earlier = Earlier(keys_and_values, last["resid_pre"], last["resid_post"])
+        self._earlier = earlier if keys_and_values else None
+        self.output = metric.of_stream(engine, batch, last["resid_post"])
+
+    def outputs(self, state: State, kind: str, news: Sequence[Tensor]) -> list[Tensor]:
+        """What the metric is given, with each of `news` at one site of the layer of `state`."""
+        at = self._metric.at(self._batch)
+        found = resume(self._engine, state, kind, news, at, self._earlier)
+        if at is None:
+            found = [None if x is None else self._metric.kept(self._batch, x) for x in found]
+        return [self.output if output is None else output for output in found]
+
+
 class ResumedRun(Run):
-    """The same, computing only what an edit can change."""
+    """The same as `Run`, computing only what an edit can change."""
 
     def __init__(self, metric: Metric, grid: Grid, engine: Transformer, kind: str) -> None:
         super().__init__(metric, grid)
         self._engine, self._kind = engine, kind
         self._states: dict[int, dict[Point, State]] = {}
-        self._earlier: dict[int, Earlier | None] = {}
-        self._outputs: dict[int, Tensor] = {}
+        self._onward: dict[int, Onward] = {}
 
     def read(
         self, batch: Batch, points: Sequence[Point], whole: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
-        output, states, _ = self._pass(batch, points, whole, lambda state: state.only([self._kind]))
-        return output, [states[point][self._kind] for point in points]
+        states, onward = self._pass(batch, points, whole, lambda state: state.only([self._kind]))
+        return onward.output if onward else None, [states[point][self._kind] for point in points]
 
     def prepare(self, batch: Batch, points: Sequence[Point], whole: bool) -> Tensor | None:
-        key = batch.span.start
+        key, keep = batch.span.start, partial(kept_for, kind=self._kind)
         self._states.pop(key, None)
-        output, self._states[key], earlier = self._pass(
-            batch, points, whole, partial(kept_for, kind=self._kind)
-        )
-        if output is not None:
-            self._outputs[key], self._earlier[key] = output, earlier
-        return output
+        self._states[key], onward = self._pass(batch, points, whole, keep)
+        if onward:
+            self._onward[key] = onward
+        return onward.output if onward else None
 
     def patched(self, batch: Batch, point: Point, edit: Edit) -> Tensor:
         return self._together(batch, point, [edit])[0]
@@ -136,47 +158,30 @@ class ResumedRun(Run):
         if others or self.metric.places is None:
             yield from super().measured(cells, edit)
             return
-        step = max(
-            _TOKENS_AT_ONCE
-            * (1 if inputs.device(self.model).type == "cpu" else 16)
-            // batch.mask.numel(),
-            1,
-        )
+        tokens = _TOKENS_AT_ONCE * (1 if inputs.device(self.model).type == "cpu" else 16)
+        step = max(tokens // batch.mask.numel(), 1)
         for start in range(0, len(cells), step):
             edits = [edit(cell, batch) for cell in cells[start : start + step]]
             yield from (self.metric([out]) for out in self._together(batch, cells[0].point, edits))
 
     def _together(self, batch: Batch, point: Point, edits: Sequence[Edit]) -> list[Tensor]:
-        key, at, kind = batch.span.start, self._at(batch), self._kind
-        state = self._states[key][point]
+        state, kind = self._states[batch.span.start][point], self._kind
         news = [edit(state[kind]) for edit in edits]
-        found = resume(self._engine, state, kind, news, at, self._earlier[key])
-        if at is None:
-            found = [
-                None if logits is None else self.metric.kept(batch, logits) for logits in found
-            ]
-        return [self._outputs[key] if output is None else output for output in found]
-
-    def _at(self, batch: Batch) -> Tensor | None:
-        places = self.metric.places
-        return None if places is None else places[batch.rows, None].to(inputs.device(self.model))
+        return self._onward[batch.span.start].outputs(state, kind, news)
 
     def _pass(
         self, batch: Batch, points: Sequence[Point], whole: bool, keep: Callable[[State], State]
-    ) -> tuple[Tensor | None, dict[Point, State], Earlier | None]:
+    ) -> tuple[dict[Point, State], Onward | None]:
         wanted, states, shared = {point.layer: point for point in points}, {}, []
         for layer, state in enumerate(self._engine.states(batch.tokens)):
             if layer in wanted:
                 states[wanted[layer]] = keep(state)
             if not whole and len(states) == len(wanted):
-                return None, states, None
+                return states, None
             shared.append((state["k"], state["v"]))
-        at = self._at(batch)
-        logits = self._engine.logits(state["resid_post"], at)
         size = 2 * len(shared) * state["k"][0, 0].nbytes * batch.text.mask.numel()
-        earlier = Earlier(shared, state["resid_pre"], state["resid_post"])
-        output = self.metric.kept(batch, logits) if at is None else logits
-        return output, states, earlier if size <= KEPT_BYTES // 2 else None
+        kept = shared if size <= KEPT_BYTES // 2 else []
+        return states, Onward(self._engine, self.metric, batch, state, kept)
 
 
 def run_for(metric: Metric, grid: Grid) -> Run:

@@ -74,7 +74,7 @@ class Writers:
 def written_by_heads(model: Hookable, z: Point) -> Callable[[Tensor], Float[Tensor, "n head d"]]:
     """From the heads' outputs at `z`, to what each adds to the stream."""
     if (anatomy := anatomy_of(model)) and (parts := anatomy.layer(z.layer or 0)).after_attention:
-        return Block(parts, anatomy.n_heads, anatomy.n_shared, anatomy.family.parallel).written
+        return Block(parts).written
     if (matrices := head_matrices(model, z)) is None:
         raise ValueError(f"{described(model)} does not show its heads' output weights")
     return lambda acts: torch.einsum("nhc,hcd->nhd", acts, matrices.to(acts))

@@ -31,7 +31,8 @@ def record(
 ) -> list[Tensor]:
     """The activations at each point, in the order asked. Unless `whole`, stop after the last."""
     tokens = given.tokens if isinstance(given, Batch) else given
-    shape = (len(tokens), inputs.n_positions(model, tokens))
+    is_observation = tokens.ndim == 2 and inputs.size(model, "d_observation")
+    shape = (len(tokens), 1 if is_observation else tokens.shape[1])
     with recording(model, shape, points, whole=whole) as seen, inputs.without_dropout(model):
         if isinstance(given, Batch):
             given.run(model)

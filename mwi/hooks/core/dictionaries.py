@@ -16,7 +16,8 @@ from mwi import inputs
 from mwi.hooks.access import sites
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.access.taps import Hook
-from mwi.hooks.core.edits import as_tensor, finite, precise
+from mwi.hooks.core.edits import as_tensor, finite
+from mwi.hooks.engine.block import precise
 
 Units = Float[Tensor, "game pos unit"]
 _DEFAULT_SITE = "resid_post"

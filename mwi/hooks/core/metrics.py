@@ -15,8 +15,10 @@ from mwi.hooks.access import sites
 from mwi.hooks.access.hooking import has_hooks
 from mwi.hooks.access.sites import Hookable
 from mwi.hooks.core import capture
-from mwi.hooks.core.edits import as_tensor, precise
+from mwi.hooks.core.edits import as_tensor
 from mwi.hooks.core.one_position import OnePosition
+from mwi.hooks.engine.block import precise
+from mwi.hooks.engine.transformer import Transformer
 from mwi.inputs.batches import Batch, batches, games_per_batch
 from mwi.inputs.prompts import Prompts
 
@@ -83,6 +85,15 @@ class Metric:
         if self._by_position:
             raw = capture.spread(batch, raw, self.point and self.point.kind)
         return self._values(precise(raw)) if self.reads_hooks else precise(raw)
+
+    def at(self, batch: Batch) -> Int[Tensor, "batch 1"] | None:
+        device = inputs.device(self.model)
+        return None if self.places is None else self.places[batch.rows, None].to(device)
+
+    def of_stream(self, engine: Transformer, batch: Batch, last: Tensor) -> Tensor:
+        """The same as `kept`, from the last stream. Only logits that are read are computed."""
+        logits = engine.logits(last, at := self.at(batch))
+        return self.kept(batch, logits) if at is None else logits
 
     def __call__(self, outputs: Iterable[Tensor]) -> Values:
         joined = self._joined(outputs)

@@ -29,19 +29,19 @@ def precise(values: Tensor) -> Tensor:
 
 
 class Block:
-    def __init__(self, parts: Layer, n_heads: int, n_shared: int, parallel: bool) -> None:
-        self.parts, self.n_heads, self.n_shared = parts, n_heads, n_shared
+    def __init__(self, parts: Layer) -> None:
+        self.parts, self.n_heads, self.n_shared = parts, parts.n_heads, parts.n_shared
         steps: dict[str, tuple[Any, ...]] = {
             "attn_in": (parts.before_attention, "resid_pre"),
-            "q": (_in_heads(parts.q, n_heads), "attn_in"),
-            "k": (_in_heads(parts.k, n_shared), "attn_in"),
-            "v": (_in_heads(parts.v, n_shared), "attn_in"),
+            "q": (_in_heads(parts.q, self.n_heads), "attn_in"),
+            "k": (_in_heads(parts.k, self.n_shared), "attn_in"),
+            "v": (_in_heads(parts.v, self.n_shared), "attn_in"),
             "pattern": (parts.attention.pattern, "q", "k"),
             "z": (parts.attention, "q", "k", "v", "at"),
             "heads_sum": (lambda z: parts.o(z.flatten(2)), "z"),
             "attn_out": (parts.after_attention, "heads_sum"),
             "resid_mid": (torch.add, "resid_pre", "attn_out"),
-            "mlp_stream": (None, "resid_pre" if parallel else "resid_mid"),
+            "mlp_stream": (None, "resid_pre" if parts.parallel else "resid_mid"),
             "mlp_in": (parts.before_mlp, "mlp_stream"),
         }
         if parts.pre is None:

@@ -24,8 +24,7 @@ from mwi.hooks.engine.fused import Attention, fused
 class Transformer:
     def __init__(self, anatomy: Anatomy, layers: Sequence[Layer]) -> None:
         self.anatomy, self.embedded = anatomy, anatomy.embedded
-        sizes = anatomy.n_heads, anatomy.n_shared, anatomy.family.parallel
-        self.blocks = [Block(parts, *sizes) for parts in layers]
+        self.blocks = [Block(parts) for parts in layers]
 
     def has(self, kind: str | None) -> bool:
         """Whether it computes this kind of site, in every layer."""

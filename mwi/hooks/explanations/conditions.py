@@ -46,14 +46,10 @@ class Conditions:
     def of(cls, model: Hookable, games: inputs.Games, labels: Labels) -> Conditions:
         named: list[Condition] = []
         known: Any = np.True_
-        columns, layout = [], None
+        columns = []
         for name, label in _by_name(labels).items():
             data = Labelled.of(model, games, _tokens(model, games) if _is_token(label) else label)
             target = data.checked(data.rows)
-            if not np.array_equal(layout := data.mask if layout is None else layout, data.mask):
-                raise ValueError(
-                    "these labels lay the games out differently; pad them on the right"
-                )
             known = known & target.mask
             found = [*_conditions(name, target)]
             if (size := (len(named) + len(found)) * target.mask.size) > _MAX_ENTRIES:

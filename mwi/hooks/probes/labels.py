@@ -93,12 +93,12 @@ class Labelled:
         """`names` are the classes that a label of one value for each game may have, if known."""
         if variant is not None and not isinstance(label, str):
             raise ValueError("variant= goes with a label's name, not with a Target or a function")
-        if isinstance(label, str) or (callable(label) and inputs.world_of(model)):
-            games = inputs.as_episodes(model, games)
         text = prompts.fitted(model, games)
+        if isinstance(label, str) or (callable(label) and inputs.world_of(model)):
+            games = prompts.as_episodes(model, games)
         mask, games = text.mask.numpy(), games if isinstance(games, Episodes) else text
         if isinstance(label, str) or callable(label):
-            found = cls._whole(text, mask, partial(_compute, games, label, variant))
+            found = cls._whole(text, mask, partial(_compute, games, text, label, variant))
         else:
             if not isinstance(label, Target):
                 label, pos = _of_each_game(label, mask, names), -1 if pos is None else pos
@@ -229,11 +229,14 @@ def _select(target: Target, rows: Rows) -> Target:
 
 
 def _compute(
-    games: Any, label: str | Callable[[Any], Target], variant: str | None, rows: Rows
+    games: Any, text: Prompts, label: str | Callable[[Any], Target], variant: str | None, rows: Rows
 ) -> Target:
-    if isinstance(label, str):
-        return games[rows].target(label, **({} if variant is None else {"variant": variant}))
-    return label(games[rows])
+    """In the layout of `text`, which is the user's. A world's games are padded on the right."""
+    some, options = games[rows], {} if variant is None else {"variant": variant}
+    found = some.target(label, **options) if isinstance(label, str) else label(some)
+    if text._starts_flush or not isinstance(found, Target):
+        return found
+    return _moved(found, as_array(some.mask), text.mask[rows].numpy())
 
 
 def _named(target: Target) -> Target:

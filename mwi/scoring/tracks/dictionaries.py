@@ -20,6 +20,7 @@ from mwi.hooks.features import encoders, karvonen, splicing
 from mwi.hooks.features.autoencoders import train_sae
 from mwi.hooks.probes.labels import Labelled
 from mwi.hooks.probes.training import fit_probe
+from mwi.inputs import prompts
 from mwi.scoring.tracks.stored import SCORING, Entry, Stored
 from mwi.worlds.base import Episodes
 
@@ -59,7 +60,7 @@ def from_data(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings of a user's task, and its data with a row for each game."""
     sites.locate(model, site, layer)
-    games = inputs.as_episodes(model, games)
+    games = prompts.as_episodes(model, games)
     if (kind := games[:1].target(label).kind) != "classes":
         raise ValueError(f"units are read as classes, and the label {label!r} holds {kind}")
     return {"layer": layer, "site": site, "label": label}, {"games": games}

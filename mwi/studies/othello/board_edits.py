@@ -154,7 +154,7 @@ def score_edits(
 
     Guide: [Othello boards](steering.md#othello-boards).
     """
-    games = inputs.right_padded(inputs.as_episodes(model, games))
+    games = prompts.as_episodes(model, games)
     world = games.world
     if not isinstance(world, BoardWorld) or (probe.names, probe.features) != (
         CLASSES,
