@@ -297,8 +297,9 @@ def anatomy_of(model: Hookable) -> Anatomy | None:
     family = replace(families.BRIDGE, parallel=bool(cfg.parallel_attn_mlp), fused=True)
     architecture = str(getattr(cfg, "architecture", None) or cfg.original_architecture)
     if architecture.startswith(("Olmo2", "Olmo3")):
-        after: Any = {"after_attention": "ln1", "after_mlp": "ln2"}
-        family = replace(family, before_attention=None, before_mlp=None, fused=False, **after)
+        family = replace(family, before_attention=None, before_mlp=None, fused=False)
+        if "ln1_post" not in own.blocks[0]._modules:  # version 3 names them as if they came before
+            family = replace(family, after_attention="ln1", after_mlp="ln2")
     if kinds.is_a(own, "TransformerBridge"):
         return _OfBridge(own, own, family)
     points: Any = {part: f"attn.hook_{part}" for part in "qkv"}

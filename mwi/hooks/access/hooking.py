@@ -26,6 +26,7 @@ from mwi.hooks.access.taps import Hook, Tap
 from mwi.hooks.access.wrapping import Wrapped
 from mwi.inputs import uncompiled
 
+_OWN_HOOKS = ("transformers.", "transformer_lens.model_bridge.")
 _HOOK_TABLES = (
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
@@ -150,27 +151,20 @@ def without_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
 
     with undoing(restore):
         for state, name in tables:
-            state[name] = OrderedDict(item for item in state[name].items() if _inert(name, item[1]))
+            state[name] = OrderedDict(item for item in state[name].items() if _inert(item[1]))
         yield
 
 
 def _users_hooks(module: nn.Module) -> list[str]:
     """The names of the module's tables that hold any."""
-    tables = {
-        "_forward_hooks": module._forward_hooks,
-        "_forward_pre_hooks": module._forward_pre_hooks,
-    }
-    return [
-        name
-        for name, hooks in tables.items()
-        if hooks and not all(_inert(name, hook) for hook in hooks.values())
-    ]
+    tables = ("_forward_hooks", "_forward_pre_hooks")
+    return [name for name in tables if not all(map(_inert, vars(module)[name].values()))]
 
 
-def _inert(table: str, hook: Any) -> bool:
-    """A Bridge has hooks before its norms, and transformers leaves some for its hidden states."""
-    owner = "transformers." if table == "_forward_hooks" else "transformer_lens."
-    return str(getattr(hook, "__module__", "")).startswith(owner)
+def _inert(hook: Any) -> bool:
+    """A Bridge wires itself by hooks, and transformers leaves some for its hidden states."""
+    owner, name = (str(getattr(hook, key, "")) for key in ("__module__", "__name__"))
+    return owner.startswith(_OWN_HOOKS) or "_wire_symbolic_hooks" in name
 
 
 def _bypassed(model: Hookable, point: Point, place: Any) -> bool:
