@@ -104,7 +104,7 @@ class Prompts:
 
     @cached_property
     def _starts_flush(self) -> bool:
-        return _is_flush(self.mask)
+        return is_flush(self.mask)
 
     def _right_padded(self) -> Prompts:
         if self._starts_flush:
@@ -174,7 +174,7 @@ def fitted(model: Any, given: Any) -> Prompts:
 def as_episodes(model: Any, given: Any) -> Episodes:
     """Games that can be labelled, padded on the right. Tokens are read in the model's world."""
     if isinstance(given, Episodes):
-        if _is_flush(given.mask):
+        if is_flush(given.mask):
             return given
         text = _read(model, given, None)._right_padded()
         return replace(given, tokens=(text.tokens * text.mask).numpy(), mask=text.mask.numpy())
@@ -210,7 +210,7 @@ def real_tokens(model: Any, tokens: Int[np.ndarray, "game pos"]) -> Bool[np.ndar
     return np.ones(tokens.shape, dtype=bool)
 
 
-def _is_flush(mask: Any) -> bool:
+def is_flush(mask: Any) -> bool:
     """Whether all the padding is on the right."""
     return not (mask[:, 1:] & ~mask[:, :-1]).any()
 

@@ -89,6 +89,8 @@ def edges(model, oracle, close):
             close(last(model(CLEAN)), before - exact[:, index], scale=before)
     with mwi.circuit(model, []).running(model, CORRUPT):
         close(model(CLEAN), oracle.run(CORRUPT))
+        with mwi.steer(model, layer=0, head=1, direction=oracle.written(CLEAN, "a0.h1")[0, 0]):
+            close(model(CLEAN), oracle.run(CORRUPT))  # as no edge is left to carry that
 
 
 def decomposing(model, oracle, close):
@@ -237,6 +239,40 @@ def test_real_weights(name, family):
         module.config.num_hidden_layers = 4
     for check in CHECKS:
         check(mwi.wrap(module), Oracle(copy.deepcopy(module), ROWS[family]), within(5e-3))
+
+
+@pytest.mark.parametrize("site", ["resid_pre", "z", "resid_mid", "mlp_in", "mlp_post", "mlp_out"])
+@pytest.mark.parametrize("case", ["gpt2 HookedTransformer", "llama wrapped", "olmo2 wrapped"])
+@torch.no_grad()
+def test_an_edit_reaches_the_readers_of_cut_edges(case, site):
+    """With each game as its own partner, cutting the edges from the input changes nothing."""
+    model, _ = in_form(*case.split())
+    cut = [f"input->{to}" for to in ("a1.h0<q>", "a1.h1<k>", "a1.h2<v>", "m1", "logits")]
+
+    def edited():
+        with mwi.edit(model, lambda x: x.flip(-1), layer=1, site=site):
+            return model(CLEAN)
+
+    wanted = edited()
+    assert not torch.allclose(wanted, model(CLEAN), atol=0.01)
+    with mwi.ablate_edges(model, cut, CLEAN):
+        torch.testing.assert_close(edited(), wanted, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_what_cut_edges_cannot_honour_is_refused():
+    model, _ = in_form("llama", "wrapped")
+    left = torch.arange(7) >= torch.arange(3)[:, None]
+    for replacement in ("zero", "mean"):
+        with mwi.ablate_edges(model, EDGES[:1], CORRUPT, replacement=replacement):
+            model(CLEAN, attention_mask=left.flip(1))
+            with pytest.raises(ValueError, match="padded on the right"):
+                model(CLEAN, attention_mask=left)
+            with pytest.raises(ValueError, match="whole prompts"):
+                model.generate(CLEAN, max_new_tokens=2)
+            edit = mwi.edit(model, torch.zeros_like, layer=1, site="v")
+            with edit, pytest.raises(ValueError, match="no edit of q, k, v"):
+                model(CLEAN)
 
 
 def test_the_manuals_table_is_this_suites():

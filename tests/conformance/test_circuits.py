@@ -44,6 +44,21 @@ def test_an_exact_score_is_the_fall_when_that_edge_alone_is_corrupted(
     assert found.clean == pytest.approx(float(whole.mean()), abs=1e-4)
 
 
+@torch.no_grad()
+def test_an_edit_inside_an_mlp_with_a_cut_edge_is_honoured_or_refused(known, family, clean):
+    def edited():
+        with mwi.edit(known, torch.zeros_like, layer=2, site="mlp_pre"):
+            return known(clean)
+
+    wanted = edited()
+    with mwi.ablate_edges(known, ["input->m2"], clean):
+        if family == "gpt2":  # whose sites are named by hand, without the MLP's input
+            with pytest.raises(ValueError, match="name 'mlp_in' too"):
+                edited()
+        else:
+            close(edited(), wanted)
+
+
 def test_exact_scores_by_position(known, clean, corrupt):
     found = mwi.patch_edges(
         known, clean, corrupt, last, method="exact", edges=SOME[2:4], by_pos=True

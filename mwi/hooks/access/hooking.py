@@ -34,8 +34,12 @@ _HOOK_TABLES = (
 
 
 @contextmanager
-def hooked(model: Hookable, hooks: Mapping[Point, Hook]) -> Iterator[None]:
-    """Attach `hooks` inside the block. A forward pass that misses one of them is an error."""
+def hooked(model: Hookable, hooks: Mapping[Point, Hook], *, last: bool = False) -> Iterator[None]:
+    """Attach `hooks` inside the block. A forward pass that misses one of them is an error.
+
+    Hooks at one point run in the order of their blocks. Those that are `last` also follow any that
+    are attached later.
+    """
     fired: set[Point] = set()
     own = [
         each
@@ -62,11 +66,20 @@ def hooked(model: Hookable, hooks: Mapping[Point, Hook]) -> Iterator[None]:
         if missed and kwargs.get("stop_at_layer") is None:
             raise ValueError(f"{missed[0]} never fired: this forward pass does not go through it")
 
+    def move_to_the_end(ours: range, *_: Any) -> None:
+        for table in (t for m in touched for t in (m._forward_hooks, m._forward_pre_hooks)):
+            for key in [key for key in table if key in ours]:
+                table.move_to_end(key)
+
     def attach() -> None:
+        first = RemovableHandle.next_id
         for point, hook in own:
             _attach(
                 places[point], partial(call, point, hook, _bypassed(model, point, places[point]))
             )
+        if last:
+            ours = range(first, RemovableHandle.next_id)
+            root.register_forward_pre_hook(partial(move_to_the_end, ours))
         root.register_forward_hook(after, with_kwargs=True)
 
     # A wrapped module is also checked when it is called directly.

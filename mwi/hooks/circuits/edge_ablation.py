@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
@@ -15,10 +16,12 @@ from mwi import inputs
 from mwi.choices import require_one_of
 from mwi.cleanup import tool
 from mwi.hooks.access import sites
-from mwi.hooks.access.hooking import Hook, hooked
-from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.access.hooking import hooked
+from mwi.hooks.access.parts import close
+from mwi.hooks.access.sites import Hookable
 from mwi.hooks.circuits.graph import Graph, engine_of, outputs
-from mwi.hooks.engine.block import Block, precise
+from mwi.hooks.core.edit_positions import Chooser
+from mwi.hooks.engine.block import precise
 from mwi.inputs import batches, prompts
 from mwi.inputs.batches import Batch
 
@@ -31,7 +34,7 @@ def ablate_edges(
 ) -> Iterator[None]:
     """Inside a `with` block, cut some edges of a model's graph, and leave all the others whole.
 
-    Open this block before any other edit.
+    Other edits go inside this block. An edit of a head or an MLP changes what its kept edges carry.
 
     Args:
         model: A transformer of a [known family](models.md#what-works-where).
@@ -69,25 +72,37 @@ class Cutter:
         self._last: tuple[list[int], Tensor] = [], torch.empty(0)
         self._means = self._mean_outputs() if replacement == "mean" else None
 
-    def cutting(self, cut: Bool[Tensor, "writer reader"]) -> AbstractContextManager[None]:
-        engine, graph, hooks = self._engine, self.graph, dict[Point, Hook]()
-        # Only where each head has a query, a key and a value of its own to edit do the model's
-        # attention patterns follow. Elsewhere the heads' outputs are computed apart.
-        has_qkv = sites.KINDS["q"].format(layer=0) in sites.hook_names(self._model)
-        run = _Pass(self, cut, has_qkv and engine.anatomy.n_shared == graph.n_heads)
-        kinds = ["resid_pre", *("qkv" if run.edits_qkv else ""), "z"]
+    @contextmanager
+    def cutting(self, cut: Bool[Tensor, "writer reader"]) -> Iterator[None]:
+        """Readers are given their inputs before any other edit, and writers are noted after it."""
+        model, graph, run = self._model, self.graph, _Pass(self, cut)
+        reading: dict[str, Any] = {part: partial(run.of_heads, part) for part in run.edited_parts}
+        noting: dict[str, Any] = {"resid_pre": run.before_layer, "z": run.after_heads}
         if not graph.attn_only:
-            kinds += [] if graph.parallel_attn_mlp else ["resid_mid"]
-            kinds += ["mlp_post", "mlp_out"] if run.edits_neurons else ["mlp_out"]
-        for kind in kinds:
-            for layer, point in enumerate(sites.resolve(self._model, kind)):
-                hooks[point] = partial(run.see, kind, layer)
-        hooks[sites.resolve(self._model, "resid_post")[-1]] = run.for_the_logits
-        return hooked(self._model, hooks)
+            noting |= {} if graph.parallel_attn_mlp else {"resid_mid": run.before_mlp}
+            noting["mlp_out"] = run.after_mlp
+            # Without a norm between them, the MLP's input is the stream, and has its edits.
+            normed = self._engine.blocks[0].parts.before_mlp
+            (reading if normed else noting)[run.mlp_site] = run.for_the_mlp
+        first, last = (
+            {
+                point: partial(hook, layer)
+                for kind, hook in hooks.items()
+                for layer, point in enumerate(sites.resolve(model, kind))
+            }
+            for hooks in (reading, noting)
+        )
+        first[sites.resolve(model, "resid_post")[-1]] = run.for_the_logits
+        with run.chooser.watching(), hooked(model, first), hooked(model, last, last=True):
+            yield
 
-    def replacements(self, n_games: int, width: int) -> Float[Tensor, "#game #pos #writer #d"]:
+    def replacements(
+        self, real: Bool[Tensor, "game total"], width: int
+    ) -> Float[Tensor, "#game #pos #writer #d"]:
         if self._kind == "zero":
             return torch.zeros(1, 1, len(self.graph.writers), 1)
+        if real.shape[1] != width or not prompts.is_flush(real):
+            raise ValueError("edges are cut in whole prompts, padded on the right, with no cache")
         corrupt, batch = self._corrupt, batches.running()
         if self._means is not None:
             if width > len(self._means):
@@ -96,7 +111,7 @@ class Cutter:
                 )
             return self._means[None, :width]
         if batch is None:
-            fits = corrupt._starts_flush and corrupt.mask.shape == (n_games, width)
+            fits = corrupt._starts_flush and corrupt.mask.shape == real.shape
             batch = replace(Batch.of(corrupt, torch.arange(len(corrupt))), width=width)
         else:
             fits = torch.equal(corrupt.mask, batch.text.mask)
@@ -123,48 +138,70 @@ class Cutter:
 
 
 class _Pass:
-    def __init__(self, cutter: Cutter, cut: Bool[Tensor, "writer reader"], edits_qkv: bool) -> None:
+    def __init__(self, cutter: Cutter, cut: Bool[Tensor, "writer reader"]) -> None:
         self._cutter, self._cut, self._graph = cutter, cut, cutter.graph
-        self.edits_qkv, self.edits_neurons = edits_qkv, cutter._engine.has("mlp_post")
+        self._blocks, self.chooser = cutter._engine.blocks, Chooser(cutter._model, None)
+        self._start = sites.resolve(cutter._model, "resid_pre")[0]
+        # Only where each head has a query, a key and a value of its own to edit do the model's
+        # attention patterns follow. Elsewhere the heads' outputs are computed apart.
+        has = {sites.Point.named(name).kind for name in sites.hook_names(cutter._model)}
+        own_keys = self._blocks[0].n_shared == self._graph.n_heads
+        self.edited_parts = "qkv" if "q" in has and own_keys else "z"
+        # Sites that were named by hand may not include the MLP's input.
+        self.mlp_site = next((kind for kind in ("mlp_in", "mlp_post") if kind in has), "mlp_out")
 
-    def see(self, kind: str, layer: int, seen: Tensor) -> Tensor | None:
-        block, graph, acts = self._cutter._engine.blocks[layer], self._graph, precise(seen)
-        first, readers, new = graph.before(layer), graph.heads_of(layer), None
-        if kind == "resid_pre":
-            if not layer:
-                self._replacements = self._cutter.replacements(*acts.shape[:2]).to(acts)
-                self._gaps = acts.new_zeros(*acts.shape[:2], len(graph.writers), graph.d_model)
-                self._note(0, acts[:, :, None])
-            self._stream, self._qkv = acts, self._heads(block, layer, acts)
-        elif kind in ("q", "k", "v"):
-            new = self._qkv.get(kind)
-        elif kind == "z":
-            if self._qkv and not self.edits_qkv:
-                new = block.state(resid_pre=self._stream, **self._qkv)["z"]
-            self._note(first, block.written(acts if new is None else new))
-        elif kind == "resid_mid":
-            self._stream = acts
-        else:
-            if self._cut[:, readers.stop].any() and (kind == "mlp_post" or not self.edits_neurons):
-                own = self._inputs(self._stream, graph.read_by_mlp(layer), [readers.stop])
-                new = block.state(mlp_stream=own[:, :, 0])[kind]
-            if kind == "mlp_out":
-                self._note(first + graph.n_heads, precise(acts if new is None else new)[:, :, None])
-        return new
+    def before_layer(self, layer: int, seen: Tensor) -> None:
+        self._stream = acts = precise(seen)
+        if not layer:
+            real = self.chooser.real(self._start, *acts.shape[:2])
+            self._replacements = self._cutter.replacements(real, acts.shape[1]).to(acts)
+            self._real = real[:, -acts.shape[1] :]
+            self._gaps = acts.new_zeros(*acts.shape[:2], len(self._graph.writers), acts.shape[2])
+            self._note(0, acts[:, :, None])
+        self._whole = self._blocks[layer].state(resid_pre=acts)
 
-    def _heads(self, block: Block, layer: int, stream: Tensor) -> dict[str, Tensor]:
-        """A query, a key and a value for every head, if an edge into any of them is cut."""
-        readers, whole, found = self._graph.heads_of(layer), block.state(resid_pre=stream), {}
-        moved = self._cut[:, readers].any(0).view(3, -1)
-        for index, part in enumerate("qkv" if moved.any() else ""):
-            found[part] = block.for_each_head(whole[part]).clone()
-            if len(heads := moved[index].nonzero()[:, 0]):
-                own = readers.start + index * block.n_heads + heads
-                streams = self._inputs(stream, self._graph.before(layer), own)
-                matrices, biases = block.by_head(part, heads)
-                read = block.state(resid_pre=streams)["attn_in"].to(matrices)
-                found[part][:, :, heads] = torch.einsum("bprd,rdc->bprc", read, matrices) + biases
+    def of_heads(self, part: str, layer: int, seen: Tensor) -> Tensor | None:
+        block, readers = self._blocks[layer], self._graph.heads_of(layer)
+        if not self._cut[:, readers].any():
+            return None
+        if part != "z":
+            return self._read(layer, part, seen)
+        if not close(self._whole["z"][self._real], seen[self._real]):
+            raise ValueError(
+                f"the heads of layer {layer} are computed apart, to cut the edges into them. That "
+                "takes whole prompts, padded on the right, and no edit of q, k, v or the pattern"
+            )
+        qkv = {x: self._read(layer, x, block.for_each_head(self._whole[x])) for x in "qkv"}
+        return block.state(**qkv)["z"]
+
+    def _read(self, layer: int, part: str, uncut: Tensor) -> Tensor:
+        """Every head's query, key or value. Those with a cut edge have a stream of their own."""
+        block, found = self._blocks[layer], uncut.clone()
+        first = self._graph.heads_of(layer).start + "qkv".index(part) * block.n_heads
+        if len(heads := self._cut[:, first : first + block.n_heads].any(0).nonzero()[:, 0]):
+            streams = self._inputs(self._stream, self._graph.before(layer), first + heads)
+            matrices, biases = block.by_head(part, heads)
+            read = block.state(resid_pre=streams)["attn_in"].to(matrices)
+            found[:, :, heads] = (torch.einsum("bprd,rdc->bprc", read, matrices) + biases).to(found)
         return found
+
+    def after_heads(self, layer: int, z: Tensor) -> None:
+        self._note(self._graph.before(layer), self._blocks[layer].written(z))
+
+    def before_mlp(self, _: int, stream: Tensor) -> None:
+        self._stream = precise(stream)
+
+    def for_the_mlp(self, layer: int, seen: Tensor) -> Tensor | None:
+        block, site = self._blocks[layer], self.mlp_site
+        if not self._cut[:, (reader := self._graph.heads_of(layer).stop)].any():
+            return None
+        if site != "mlp_in" and not close(block.state(mlp_stream=self._stream)[site], seen):
+            raise ValueError(f"to edit MLP {layer} while edges into it are cut, name 'mlp_in' too")
+        own = self._inputs(self._stream, self._graph.read_by_mlp(layer), [reader])
+        return block.state(mlp_stream=own[:, :, 0])[site]
+
+    def after_mlp(self, layer: int, out: Tensor) -> None:
+        self._note(self._graph.before(layer) + self._graph.n_heads, precise(out)[:, :, None])
 
     def for_the_logits(self, acts: Tensor) -> Tensor:
         return self._inputs(precise(acts), len(self._graph.writers), [-1])[:, :, 0]
