@@ -69,7 +69,7 @@ def hooked(model: Hookable, hooks: Mapping[Point, Hook], *, last: bool = False) 
     def move_to_the_end(ours: range, *_: Any) -> None:
         for table in (t for m in touched for t in (m._forward_hooks, m._forward_pre_hooks)):
             for key in [key for key in table if key in ours]:
-                table.move_to_end(key)
+                table[key] = table.pop(key)
 
     def attach() -> None:
         first = RemovableHandle.next_id

@@ -92,8 +92,8 @@ class Cutter:
             }
             for hooks in (reading, noting)
         )
-        first[sites.resolve(model, "resid_post")[-1]] = run.for_the_logits
-        with run.chooser.watching(), hooked(model, first), hooked(model, last, last=True):
+        end = {sites.resolve(model, "resid_post")[-1]: run.for_the_logits}
+        with run.chooser.watching(), hooked(model, first | end), hooked(model, last, last=True):
             yield
 
     def replacements(
