@@ -1,5 +1,7 @@
 """Rules, heads and graphs, on models whose answers are known and against plain hooks."""
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -203,6 +205,13 @@ def test_a_transcoder_rebuilds_the_mlp_and_its_latents_are_nodes(model, games, t
     rules = mwi.explain_neurons(model, games, "board", dictionary=transcoder)
     assert len(rules.df) == 128
     assert 0 < rules.recovered < 1
+    other = copy.deepcopy(transcoder)
+    told = mwi.trace(model, GAME, dictionaries={6: other}, rules=rules, measure=0).nodes
+    assert told.query("kind == 'latent'")["about"].str.contains("rule|R²").all()
+    other.W_dec.data *= -1
+    for arguments in ((model, other), (mwi.untrained(model), transcoder)):
+        with pytest.raises(ValueError, match="another model's or dictionary's"):
+            mwi.trace(arguments[0], GAME, dictionaries={6: arguments[1]}, rules=rules)
 
 
 def test_a_dictionary_that_misses_nothing_leaves_no_error(model, graph):

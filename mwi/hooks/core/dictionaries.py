@@ -12,8 +12,9 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from mwi import inputs
+from mwi import inputs, store
 from mwi.hooks.access import sites
+from mwi.hooks.access.anatomy import anatomy_of
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.access.taps import Hook
 from mwi.hooks.core.edits import as_tensor, finite
@@ -39,6 +40,8 @@ class Dictionary:
         self.point = Point(f"the dictionary at {self.reads.name}", None, self.reads.layer, self)
         self.reads_context = type(given).__name__ == "TemporalSAE"
         """Whether a token's units depend on the tokens before it."""
+        options = self._said("model_from_pretrained_kwargs") or {}
+        self._centres = options.get("center_writing_weights") and _ignores_mean(model, self.reads)
         self._decode = getattr(
             given, "decode" if hasattr(given, "encode") else "inverse_transform", None
         )
@@ -47,9 +50,17 @@ class Dictionary:
     def decodes(self) -> bool:
         return self._decode is not None or isinstance(self.given, str)
 
+    @property
+    def identity(self) -> object:
+        """Equal for two copies of one torch dictionary."""
+        own = self.given
+        is_module = isinstance(own, nn.Module)
+        return store.fingerprint(dict(own.named_parameters())) if is_module else id(own)
+
     def seen(self, acts: Tensor) -> Float[Tensor, "game pos d"]:
-        """As much of a site's activations as it deals with."""
-        return precise(acts.flatten(2) if self.head is None else acts[:, :, self.head])
+        """As much of a site's activations as it deals with, centred if it was trained on such."""
+        x = precise(acts.flatten(2) if self.head is None else acts[:, :, self.head])
+        return x - x.mean(2, keepdim=True) if self._centres else x
 
     def units(self, acts: Tensor) -> Units:
         """From the activations at `reads`."""
@@ -101,6 +112,7 @@ class Dictionary:
             return written.select_scatter(new.to(written), 2, self.head)
         if new.shape != written.flatten(2).shape:
             raise ValueError(f"the dictionary rebuilt {[*written.shape]} as {[*new.shape]}")
+        new = new + written.mean(2, keepdim=True) if self._centres else new
         return new.to(written).reshape(written.shape)
 
     def hooks(self, hook: Hook) -> list[tuple[Point, Hook]]:
@@ -126,7 +138,7 @@ class Dictionary:
             None if x is None else precise(x[unit].detach())
             for x in (encoder, getattr(given, "W_dec", None))
         )
-        return first, second
+        return (first - first.mean() if self._centres and first is not None else first), second
 
     def _said(self, name: str) -> Any:
         return getattr(getattr(self._cfg, "metadata", self._cfg), name, None)
@@ -151,6 +163,12 @@ class Dictionary:
                 "unit]"
             )
         return rows.to(x).unflatten(0, x.shape[:2])
+
+
+def _ignores_mean(model: Hookable, point: Point) -> bool:
+    """Whether only LayerNorms read what is here, which is when TransformerLens centres it."""
+    anatomy = anatomy_of(model) if point.kind in (*sites.STREAM, "attn_out", "mlp_out") else None
+    return bool(anatomy and anatomy.final_norm and anatomy.final_norm.measured.centres)
 
 
 def _named(model: Hookable, name: str) -> Point | None:

@@ -59,6 +59,12 @@ def units_by_layer(
     return dict(sorted(found.items()))
 
 
+def whose(model: Hookable, point: Point) -> tuple[str, object]:
+    """The model and the dictionary that some units belong to, as something to compare."""
+    own = point.via
+    return sites.fingerprint(model), own.identity if isinstance(own, Dictionary) else None
+
+
 def unit_weights(model: Hookable, point: Point, index: int) -> tuple[Tensor | None, Tensor | None]:
     """The directions in the stream that a unit reads and writes, but for the scales of norms."""
     anatomy = anatomy_of(model) if point.layer is not None else None

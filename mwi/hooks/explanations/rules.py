@@ -19,7 +19,7 @@ from mwi.hooks.access import sites
 from mwi.hooks.access.hooking import hooked
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.core import capture
-from mwi.hooks.core.units import units_at
+from mwi.hooks.core.units import units_at, whose
 from mwi.hooks.engine.block import precise
 from mwi.hooks.explanations.conditions import Condition, Conditions, Labels
 from mwi.hooks.explanations.trees import Trees, grown
@@ -59,6 +59,7 @@ class Rules(Result):
     site: str
     _trees: Trees
     _named: list[Condition]
+    _whose: object
 
     @property
     def recovered(self) -> float:
@@ -223,7 +224,7 @@ def explain_neurons(
     )
     table.insert(0, "layer", point.layer or 0)
     stand_ins = _stand_ins(model, games, data, point, held_out, joined, trees, mean)
-    return Rules(table, stand_ins, point.name, trees, data.named)
+    return Rules(table, stand_ins, point.name, trees, data.named, whose(model, point))
 
 
 def _at_known_tokens(

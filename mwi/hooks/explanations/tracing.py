@@ -22,7 +22,7 @@ from mwi.hooks.circuits.graph import engine_of
 from mwi.hooks.circuits.patching import ablate
 from mwi.hooks.core.dictionaries import Dictionary
 from mwi.hooks.core.gradients import OrdinaryTensors
-from mwi.hooks.core.units import live_tokens, to_logits, unit_weights, units_by_layer
+from mwi.hooks.core.units import live_tokens, to_logits, unit_weights, units_by_layer, whose
 from mwi.hooks.core.usual_metrics import Answers, set_or_tokens, tokens_of
 from mwi.hooks.engine.block import precise
 from mwi.hooks.explanations.linear_run import LinearRun
@@ -151,6 +151,10 @@ def trace(
         )
     engine = engine_of(model, text := _up_to(model, game, pos), "a graph")
     units, batch = units_by_layer(model, dictionaries), Batch.longest(text)
+    known = {each.site: each for each in ([rules] if isinstance(rules, Rules) else rules)}
+    for point in units.values():
+        if point.name in known and known[point.name]._whose != whose(model, point):
+            raise ValueError(f"the rules for {point.name} are another model's or dictionary's")
     logits, live = precise(batch.run(model)[0, -1]), live_tokens(model)
     chosen, weights = _lead_of(model, logits, token, against, live)
     with torch.enable_grad(), OrdinaryTensors():
@@ -167,8 +171,6 @@ def trace(
     kept = _pruned(table, top, names)
     with torch.enable_grad(), OrdinaryTensors():
         edges = _edges(run, slopes, lead, kept, output := f"logit of {names[-1]!r}")
-
-    known = {each.site: each for each in ([rules] if isinstance(rules, Rules) else rules)}
 
     def about(unit: Any) -> str:
         if (point := units[unit.layer]).name in known:

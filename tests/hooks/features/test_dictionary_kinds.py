@@ -77,11 +77,29 @@ def test_saelens(pair, kind, site, settings):
     logits = oracle.run(HELD_OUT, (*oracle.at(written, 1), lambda _: rebuilt))
     loss = nn.functional.cross_entropy(logits[:, :-1].mT, HELD_OUT[:, 1:])
     assert found["spliced_loss"] == pytest.approx(float(loss), abs=1e-3)
-    unit = mwi.neuron(model, HELD_OUT, index=3, dictionary=sae)
-    torch.testing.assert_close(unit.activations, sae.encode(given)[..., 3], atol=1e-4, rtol=0)
+    live = int(sae.encode(given).sum((0, 1)).argmax())
+    unit = mwi.neuron(model, HELD_OUT, index=live, dictionary=sae)
+    torch.testing.assert_close(unit.activations, sae.encode(given)[..., live], atol=1e-4, rtol=0)
     assert "unembedding" in unit.tables
     with pytest.raises(ValueError, match=f"reads blocks.1.{SITES[site]}, not"):
         measured(model, sae, layer=0, site="attn_out")
+
+
+@pytest.mark.parametrize(("family", "centred"), [("gpt2", True), ("llama", False)])
+@torch.no_grad()
+def test_a_dictionary_of_a_centred_stream_is_given_one(family, centred):
+    """TransformerLens centres the stream of a model with LayerNorms, and of no other."""
+    (model, oracle), sae = in_form(family, "wrapped"), of_sae_lens("standard", "resid_pre")
+    sae.cfg.metadata.model_from_pretrained_kwargs = {"center_writing_weights": True}
+    raw = oracle.acts(HELD_OUT, "resid_pre", 1)
+    acts = raw - centred * raw.mean(2, keepdim=True)
+    live = int(sae.encode(acts).sum((0, 1)).argmax())
+    unit = mwi.neuron(model, HELD_OUT, index=live, dictionary=sae).activations
+    torch.testing.assert_close(unit, sae.encode(acts)[..., live], atol=1e-4, rtol=0)
+    assert torch.allclose(unit, sae.encode(raw)[..., live], atol=1e-4) != centred
+    logits = oracle.run(HELD_OUT, (*oracle.at("resid_pre", 1), lambda _: sae(acts)))
+    loss = nn.functional.cross_entropy(logits[:, :-1].mT, HELD_OUT[:, 1:])
+    assert measured(model, sae)["spliced_loss"] == pytest.approx(float(loss), abs=1e-3)
 
 
 @pytest.mark.parametrize("transcode", [False, True])
