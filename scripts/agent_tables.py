@@ -6,6 +6,7 @@ import pandas as pd
 
 import mwi
 from mwi.reservoirs import networks
+from mwi.reservoirs.tasks.suite import TASKS
 
 
 def show(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
@@ -37,17 +38,24 @@ for name in ("properties", "sign test", "contingency", "primitives"):
     print(tables[name].nsmallest(4, "p").round(3).to_string(index=False), end="\n\n")
 lost = tables["knock-outs"].query("task == 'CartPole-v1'")
 print((lost["value"] > 100).groupby(lost["hold"]).agg(["sum", "size"]), end="\n\n")
-show(
-    ["Task", "Agent", "Steps", "Held-out return", "Sampling", "Random"],
-    (
-        [
-            r.task,
-            r.agent,
-            f"{r.steps:,}",
-            f"{r.value:z,.0f} ({r.low:z,.0f} to {r.high:z,.0f})",
-            f"{r.sampled:z,.0f}",
-            f"{r.random:z,.0f}",
-        ]
-        for r in tables["agents"].itertuples()
-    ),
-)
+
+
+def returns_of(runs: pd.DataFrame) -> list[str]:
+    """Those of the one run, by its likeliest action and by sampling. Blank if there is none."""
+    for run in runs.itertuples():
+        return [f"{run.value:z,.0f} ({run.low:z,.0f} to {run.high:z,.0f})", f"{run.sampled:z,.0f}"]
+    return ["", ""]
+
+
+at_budget, short = [], []
+for task, runs in tables["agents"].groupby("task", sort=False):
+    is_whole = runs["steps"] >= TASKS[task].budget
+    own, control = (runs["reservoir"] == name for name in ("weimann2004", "mlp"))
+    found = [*returns_of(runs[own & is_whole]), *returns_of(runs[control & is_whole])]
+    at_budget.append([task, *found, f"{runs['random'].iloc[0]:z,.0f}"])
+    for steps in runs[own & ~is_whole]["steps"]:
+        short.append(
+            [task, f"{steps / TASKS[task].budget:.0%}", *returns_of(runs[own & ~is_whole])]
+        )
+show(["Task", "Gene network", "Sampling", "MLP", "Sampling", "Random policy"], at_budget)
+show(["Task", "Of the paper's budget", "Likeliest action", "Sampling"], short)
