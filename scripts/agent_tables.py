@@ -51,11 +51,11 @@ at_budget, short = [], []
 for task, runs in tables["agents"].groupby("task", sort=False):
     is_whole = runs["steps"] >= TASKS[task].budget
     own, control = (runs["reservoir"] == name for name in ("weimann2004", "mlp"))
-    found = [*returns_of(runs[own & is_whole]), *returns_of(runs[control & is_whole])]
-    at_budget.append([task, *found, f"{runs['random'].iloc[0]:z,.0f}"])
+    budget, random = TASKS[task].budget, f"{runs['random'].iloc[0]:z,.0f}"
+    if (own & is_whole).any():
+        found = [*returns_of(runs[own & is_whole]), *returns_of(runs[control & is_whole])]
+        at_budget.append([task, f"{budget:,}", *found, random])
     for steps in runs[own & ~is_whole]["steps"]:
-        short.append(
-            [task, f"{steps / TASKS[task].budget:.0%}", *returns_of(runs[own & ~is_whole])]
-        )
-show(["Task", "Gene network", "Sampling", "MLP", "Sampling", "Random policy"], at_budget)
-show(["Task", "Of the paper's budget", "Likeliest action", "Sampling"], short)
+        short.append([task, f"{steps / budget:.0%}", *returns_of(runs[own & ~is_whole]), random])
+show(["Task", "Steps", "Gene network", "Sampling", "MLP", "Sampling", "Random policy"], at_budget)
+show(["Task", "Of the paper's budget", "Gene network", "Sampling", "Random policy"], short)
