@@ -1,6 +1,7 @@
 """The tables of docs/language-game.md, as Markdown: python scripts/agent_tables.py"""
 
 from collections.abc import Iterable
+from typing import Any
 
 import pandas as pd
 
@@ -14,11 +15,12 @@ def show(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     print("\n".join(f"| {' | '.join(map(str, line))} |" for line in lines), end="\n\n")
 
 
+def with_interval(row: Any, spec: str) -> str:
+    return f"{row.value:{spec}} ({row.low:{spec}} to {row.high:{spec}})"
+
+
 def wide(table: pd.DataFrame, rows: str, columns: str, digits: int) -> None:
-    cells = [
-        f"{row.value:z.{digits}f} ({row.low:z.{digits}f} to {row.high:z.{digits}f})"
-        for row in table.itertuples()
-    ]
+    cells = [with_interval(row, f"z.{digits}f") for row in table.itertuples()]
     grid = table.assign(cell=cells).pivot(index=rows, columns=columns, values="cell")
     grid = grid.loc[table[rows].unique(), table[columns].unique()]
     show(["", *grid.columns], grid.itertuples())
@@ -43,19 +45,19 @@ print((lost["value"] > 100).groupby(lost["hold"]).agg(["sum", "size"]), end="\n\
 def returns_of(runs: pd.DataFrame) -> list[str]:
     """Those of the one run, by its likeliest action and by sampling. Blank if there is none."""
     for run in runs.itertuples():
-        return [f"{run.value:z,.0f} ({run.low:z,.0f} to {run.high:z,.0f})", f"{run.sampled:z,.0f}"]
+        return [with_interval(run, "z,.0f"), f"{run.sampled:z,.0f}"]
     return ["", ""]
 
 
 at_budget, short = [], []
 for task, runs in tables["agents"].groupby("task", sort=False):
-    is_whole = runs["steps"] >= TASKS[task].budget
-    own, control = (runs["reservoir"] == name for name in ("weimann2004", "mlp"))
     budget, random = TASKS[task].budget, f"{runs['random'].iloc[0]:z,.0f}"
+    is_whole = runs["steps"] >= budget
+    own, control = (runs["reservoir"] == name for name in ("weimann2004", "mlp"))
     if (own & is_whole).any():
         found = [*returns_of(runs[own & is_whole]), *returns_of(runs[control & is_whole])]
         at_budget.append([task, f"{budget:,}", *found, random])
-    for steps in runs[own & ~is_whole]["steps"]:
-        short.append([task, f"{steps / budget:.0%}", *returns_of(runs[own & ~is_whole]), random])
+    for steps, run in runs[own & ~is_whole].groupby("steps"):
+        short.append([task, f"{steps / budget:.0%}", *returns_of(run), random])
 show(["Task", "Steps", "Gene network", "Sampling", "MLP", "Sampling", "Random policy"], at_budget)
 show(["Task", "Of the paper's budget", "Gene network", "Sampling", "Random policy"], short)
