@@ -117,16 +117,17 @@ def require_finite(acts: Tensor, site: str, first_game: int = 0) -> None:
 
 
 def ordinary(
-    acts: Float[Tensor, "game pos d"], real: Bool[Tensor, "game pos"]
+    real: Bool[Tensor, "game pos"], *layers: Float[Tensor, "game pos *d"]
 ) -> Bool[Tensor, "game pos"]:
-    """The real tokens, but for those whose activation is so large that it would decide any sum.
+    """The real tokens, but for those that are so large in some layer as to decide any sum.
 
     A language model parks attention on its first token, and now and then on another, and marks them
     with a huge constant (Sun et al., 2024). To rebuild or to align that is easy, and says nothing.
     """
-    sizes, first = acts.norm(dim=2).cpu(), real & (real.cumsum(1) == 1)
-    if not (others := sizes[real & ~first]).any():
-        return real
-    usual = (others := others[others > 0]).kthvalue(-(-3 * len(others) // 4)).values
-    huge_first = first & bool(sizes[first].median() > _HUGE_FIRST * usual)
-    return real & ~huge_first & ~(sizes > _HUGE * usual)
+    kept, first = real, real & (real.cumsum(1) == 1)
+    for sizes in (acts.flatten(2).norm(dim=2).to(real.device) for acts in layers):
+        if len(others := sizes[real & ~first & (sizes > 0)]):
+            usual = others.kthvalue(-(-3 * len(others) // 4)).values
+            huge_first = first & bool(sizes[first].median() > _HUGE_FIRST * usual)
+            kept = kept & ~huge_first & ~(sizes > _HUGE * usual)
+    return kept

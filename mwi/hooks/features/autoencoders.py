@@ -99,7 +99,7 @@ def train_sae(
     if units * (sites.width(model, point) or inputs.size(model, "d_model") or 1) > _MAX_WEIGHTS:
         raise ValueError(f"{units:,} units would be over the limit of {_MAX_WEIGHTS:,} weights")
     acts = activations(model, text, site=site, layers=[point.layer or 0])[0].flatten(2)
-    counted = capture.ordinary(acts, text.mask)
+    counted = capture.ordinary(text.mask, acts)
     acts = (acts.flatten(0, 1) if counted.all() else acts[counted]).float()
     capture.require_finite(acts, point.name)
     if transcoder:

@@ -31,8 +31,7 @@ def measures(model: Hookable, text: Prompts, dictionary: Dictionary) -> pd.DataF
     for batch in with_progress(served, "splicing"):
         read, written = capture.record(model, batch, [dictionary.reads, point], whole=False)
         acts = dictionary.seen(written)
-        counted = capture.ordinary(dictionary.seen(read), batch.mask)
-        counted &= capture.ordinary(acts, batch.mask)
+        counted = capture.ordinary(batch.mask, dictionary.seen(read), acts)
         by_game = partial(_by_game, counted)
         sums = {"n": counted.sum(1), "active": by_game((dictionary.units(read) != 0).sum(2))}
         if decodes:

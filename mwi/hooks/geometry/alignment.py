@@ -137,7 +137,7 @@ def procrustes(
 
     Guide: [alignment](alignment.md).
     """
-    (x, y), n_axes, dtype = paired_rows(a, b)
+    x, y, kept, n_axes, dtype = paired_rows(a, b)
     same = splits.numbered(
         hash(x[:, row].cpu().double().numpy().tobytes()) for row in range(x.shape[1])
     )
@@ -146,7 +146,7 @@ def procrustes(
     def pairs(rows: np.ndarray) -> Iterator[Pair]:
         step = max(_ROWS_AT_ONCE // x.shape[2], 2)
         for chunk in (rows[start : start + step] for start in range(0, len(rows), step)):
-            yield x[:, chunk], y[:, chunk], torch.ones(len(chunk), x.shape[2], dtype=torch.bool)
+            yield x[:, chunk], y[:, chunk], kept[chunk]
 
     return _fit(pairs(parts[0]), pairs(parts[1]), shared or n_axes == 2, dtype)
 
@@ -215,9 +215,7 @@ def align(
             a, b, real = a.flatten(3), b.to(a).flatten(3), mask[rows[chunk]] & known[rows[chunk]]
             for acts in (a, b):
                 capture.require_finite(acts[:, real], site, rows[chunk].min())
-            both = torch.stack([capture.ordinary(layer, real) for layer in (*a, *b)]).all(0)
-            a[:, ~both], b[:, ~both] = 0, 0
-            yield a, b, both.to(a.device)
+            yield a, b, capture.ordinary(real, *a, *b).to(a.device)
 
     same = splits.copies(games if isinstance(games, Episodes) else text)
     fitted, held_out = splits.split(splits.joined(same, groups), holdout, seed)
@@ -292,8 +290,7 @@ def _fit(
             sums[name] = sums[name] + value
 
     previous = None
-    for a, b, mask in fitted:
-        a, b = a.double(), b.double()
+    for a, b, mask in map(_masked, fitted):
         add(a, b, mask)
         # The games come in random order. Each is paired with the one before, position by position.
         wrong = torch.cat([b[:, -1:] if previous is None else previous, b[:, :-1]], 1)
@@ -302,8 +299,7 @@ def _fit(
 
     aligned, shuffled = _solve(sums["ab"], shared), _solve(sums["shuffled"], shared)
     tally = stats.Tally()
-    for a, b, mask in held_out:
-        a, b = a.double(), b.double()
+    for a, b, mask in map(_masked, held_out):
         same = a if a.shape == b.shape else b * torch.nan
         arms = (a @ aligned[:, None], same, a @ shuffled[:, None])
         size = b.square().sum((2, 3)).T
@@ -320,6 +316,11 @@ def _fit(
     return Alignment(
         rotation[0] if shared else rotation, cka.tolist(), tally if tally.games else None
     )
+
+
+def _masked(pair: Pair) -> Pair:
+    a, b, mask = pair
+    return a.double().where(mask[..., None], 0), b.double().where(mask[..., None], 0), mask
 
 
 def _solve(

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 from scipy.linalg import subspace_angles
 from torch import Tensor
 
-from mwi.hooks.core import edits
+from mwi.hooks.core import capture, edits
 from mwi.hooks.probes.probe import Probe
 
 Rows: TypeAlias = Tensor | ArrayLike | Probe
 
 
-def paired_rows(
-    a: Rows, b: Rows
-) -> tuple[list[Float[Tensor, "layer game pos d"]], int, torch.dtype]:
-    """Both in four axes, how many they came with, and the precision for what is made of them.
+class Paired(NamedTuple):
+    a: Float[Tensor, "layer game pos d_a"]
+    b: Float[Tensor, "layer game pos d_b"]
+    kept: Bool[Tensor, "game pos"]
+    n_axes: int
+    """How many they came with."""
+    dtype: torch.dtype
+    """For what is made of them."""
 
-    A probe's "game" is a feature and its "positions" are the classes, centred. They are
+
+def paired_rows(a: Rows, b: Rows) -> Paired:
+    """A probe's "game" is a feature and its "positions" are the classes, centred. They are
     dependent, so they have to be held out together.
     """
     pair = [
@@ -38,14 +44,18 @@ def paired_rows(
     double = not isinstance(a, Probe) and torch.float64 in (x.dtype, y.dtype)
     pair = [part[None] if x.ndim == 2 else part for part in pair]
     pair = [part[:, :, None] if x.ndim < 4 else part for part in pair]
-    return pair, x.ndim, torch.float64 if double else torch.float32
+    kept = torch.ones(pair[0].shape[1:3], dtype=torch.bool)
+    if not (isinstance(a, Probe) or isinstance(b, Probe)):
+        kept = capture.ordinary(kept, *pair[0], *pair[1])
+    return Paired(pair[0], pair[1], kept, x.ndim, torch.float64 if double else torch.float32)
 
 
 def cka(a: Rows, b: Rows) -> float | list[float]:
     """Measure how alike two representations are, by linear centred kernel alignment (CKA).
 
     It is 1 if one set of vectors is the other rotated, shifted or scaled, and near 0 for many
-    unrelated rows. It is from Kornblith et al. (2019).
+    unrelated rows. It is from Kornblith et al. (2019). Of activations by game and position, it
+    leaves out [huge ones](hooks.md#huge-activations).
 
     Args:
         a: An array `[n, d]`, `[layer, n, d]` or `[layer, game, pos, d]`, or a linear `Probe`.
@@ -61,11 +71,11 @@ def cka(a: Rows, b: Rows) -> float | list[float]:
 
     Guide: [without a rotation](alignment.md#without-a-rotation).
     """
-    pair, n_axes, _ = paired_rows(a, b)
-    x, y = (part.flatten(1, 2).double() for part in pair)
+    pair = paired_rows(a, b)
+    x, y = (part[:, pair.kept].double() for part in (pair.a, pair.b))
     moments = x.sum(1), y.sum(1), x.mT @ x, y.mT @ y, x.mT @ y
     values = cka_from_moments(torch.tensor(x.shape[1]), *moments).tolist()
-    return values[0] if n_axes == 2 else values
+    return values[0] if pair.n_axes == 2 else values
 
 
 def cka_from_moments(

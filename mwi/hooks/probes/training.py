@@ -229,7 +229,8 @@ def _fit(
         acts, targets = batch.known(schema)
         acts = heads_apart(acts, n_heads)
         if slopes:
-            slopes.update(acts, targets)
+            usual = capture.ordinary(batch.mask, *batch.acts)[batch.mask]
+            slopes.update(acts[:, usual], targets[usual])
         total = total + targets.sum(0, dtype=torch.float64)
         n_rows, n_games = n_rows + len(targets), n_games + len(batch.mask)
         if descent:

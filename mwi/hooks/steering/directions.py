@@ -135,7 +135,8 @@ def mean_difference(
         others: Those that it points away from.
         site: The place in each layer, or one hook's full name.
         pos: The [positions](hooks.md#positions) to average over in both sets, such as -1 for each
-            game's last. By default all but padding count.
+            game's last. By default all count, but for padding and
+            [huge activations](hooks.md#huge-activations).
 
     Returns:
         A tensor `[layer, d]` on the CPU, or `[layer, head, d_head]` at a site with heads.
@@ -164,6 +165,8 @@ def mean_activation(
         raise ValueError("nothing to average: every chosen position is padding")
     total = torch.zeros((), dtype=torch.float64)
     for rows, acts in capture.stream(model, text, points, "averaging"):
+        if pos is None and not text.tokens.is_floating_point():
+            chosen[rows] = capture.ordinary(chosen[rows], *acts)
         total = total + acts[:, chosen[rows]].sum(1)
         capture.require_finite(total, points[0].name, rows.start)
     return (total / int(chosen.sum())).float().cpu()
