@@ -60,7 +60,7 @@ class Reader:
         if task not in DESCRIBED:
             return Reading({}, [])
         text = normal(message)
-        numbers, marks = numerals(text), self._marks(text, task)
+        numbers, marks = numerals(text), self._marks(_without_constants(text, task), task)
         wishes, sureness, used, taken = {}, {}, list[Span](), set[Numeral]()
         # A number goes to the one quantity that is surest of it.
         for name, found in sorted(marks.items(), key=lambda item: -_chance(item[1], "number")):
@@ -127,9 +127,22 @@ def _numbered(quantity: Quantity, number: Numeral, side: int | None) -> Wish:
     return Wish(number=value, beyond=beyond)
 
 
-def _unread(text: str, used: list[Span], numbers: list[Numeral]) -> Iterator[str]:
+def _clauses(text: str) -> Iterator[Span]:
     ends = [0, *(end for match in re.finditer(_CLAUSE_ENDS, text) for end in match.span())]
-    for clause in zip(ends[::2], [*ends[1::2], len(text)], strict=True):
+    return zip(ends[::2], [*ends[1::2], len(text)], strict=True)
+
+
+def _without_constants(text: str, task: str) -> str:
+    """The tagger knows no observation that never varies, and would take one for another."""
+    for name in scene(task).constants:
+        for start, stop in _clauses(text):
+            if re.search(rf"\b{name}\b", text[start:stop]):
+                text = text[:start] + " " * (stop - start) + text[stop:]
+    return text
+
+
+def _unread(text: str, used: list[Span], numbers: list[Numeral]) -> Iterator[str]:
+    for clause in _clauses(text):
         words = text[slice(*clause)].strip()
         if not any(_meet(clause, span) for span in used):
             if any(map(str.isalnum, words)):

@@ -14,7 +14,7 @@ from mwi.choices import require_one_of
 from mwi.dialogue.cards import CARDS
 from mwi.dialogue.embedding import MODEL, Embedder, MiniLM, Words
 from mwi.dialogue.reading import Reader
-from mwi.dialogue.words import cued
+from mwi.dialogue.words import cued, plain
 
 ROUTERS = ("embedding", "words")
 
@@ -87,32 +87,37 @@ class Router:
     ) -> Route:
         """The task that the message describes, or else that of the nearest example.
 
-        Unless `forced`, no task may fit. A description that could be of several tasks is taken to
-        be of `last`, the one that a conversation is at.
+        Unless `forced`, no task may fit. A description that could be of several tasks, or a bare
+        command such as "push it left", is taken to be of `last`, the one that a conversation is at.
         """
         allowed = [i.task in tasks or (i.task is None and not forced) for i in INTENTS]
         scores = np.where(allowed, self._examples @ self.embed([message])[0], -np.inf)
         nearest = {
             t: max(s for s, i in zip(scores, INTENTS, strict=True) if i.task == t) for t in tasks
         }
-        if described := self._described(message, nearest, last):
+        words = re.findall(r"\w+", plain(message))
+        named = {task for task in tasks if set(words) & set(CARDS[task].things)}
+        if last and "it" in words[:3] and not named and self.read(message, last).wishes:
+            return Route(last, None, float(nearest[last]), self.embed.name)
+        if described := self._described(message, nearest, named, last):
             return Route(described, None, float(nearest[described]), self.embed.name)
         task, move, _ = INTENTS[scores.argmax()]
         score = float(max(nearest.values()))
         if task is None or (score < self.embed.threshold and not forced):
             return Route(None, None, score, self.embed.name)
+        is_bare = named <= {last} and ("it" in words[:3] or len(words) <= 2)
+        if last and is_bare and (own := cued(message, CARDS[last])):
+            return Route(last, own, float(nearest[last]), self.embed.name)
         card = CARDS[task]
         # Only a cue may choose between a move and its opposite: their examples embed alike.
-        plain = move is not None and card.moves[move].opposite is None
-        move = move if plain and score >= self.embed.threshold else None
+        is_alone = move is not None and card.moves[move].opposite is None
+        move = move if is_alone and score >= self.embed.threshold else None
         return Route(task, cued(message, card) or move, score, self.embed.name)
 
-    def _described(self, message: str, nearest: dict[str, float], last: str | None) -> str | None:
+    def _described(
+        self, message: str, nearest: dict[str, float], named: set[str], last: str | None
+    ) -> str | None:
         """The tagger knows how states are described, and the examples what each task is about."""
-        words = re.findall(r"\w+", message.lower())
-        named = {task for task in nearest if set(words) & set(CARDS[task].things)}
-        if last and "it" in words[:3] and not named and self.read(message, last).wishes:
-            return last
         chances = {task: p for task, p in self.read.tasks(message).items() if task in nearest}
         if sum(chances.values()) < 0.5:
             return None

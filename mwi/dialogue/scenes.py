@@ -7,7 +7,7 @@ observation is one that the task could give.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -45,6 +45,8 @@ class Scene:
     """What has happened if an episode ends before its time."""
     symmetric: bool = False
     """Whether the negative of a state is its mirror image."""
+    constants: Collection[str] = ()
+    """The names of observations that never vary, and so are no quantities."""
 
     def described(self, seen: Rows) -> str:
         """An observation in words."""
@@ -277,8 +279,8 @@ def _maze(task: str) -> Scene:
 
 def _recorded(task: str) -> Scene:
     """Low and high are the ends of what the task's recorded states have."""
-    bank, quantities = states.bank(task), {}
-    for index, name in enumerate(CARDS[task].fields):
+    bank, names, quantities = states.bank(task), CARDS[task].fields, {}
+    for index, name in enumerate(names):
         values = bank.visited[:, index].astype(float)
         low, high = values.min(), values.max()
         if low == high:
@@ -301,7 +303,8 @@ def _recorded(task: str) -> Scene:
             unit=f"rad{'/s' * is_rate}" if is_angle else "m" * is_length,
             is_rate=is_rate,
         )
-    return Scene(quantities, bank.visited, bank.bounds[:, : len(CARDS[task].fields)])
+    limits = bank.bounds[:, : len(names)]
+    return Scene(quantities, bank.visited, limits, constants={*names} - quantities.keys())
 
 
 def _reacher(task: str) -> Scene:
@@ -323,7 +326,8 @@ def _reacher(task: str) -> Scene:
         for index, joint in enumerate(["shoulder", "elbow"])
     }
     limits = _within(np.pi, 3, 0.27, 0.27, *plain.limits[1, 6:8])
-    return Scene({**plain.quantities, **angles}, state(plain.usual), limits, observed, state)
+    quantities, usual = {**plain.quantities, **angles}, state(plain.usual)
+    return Scene(quantities, usual, limits, observed, state, constants=plain.constants)
 
 
 def _finger(task: str) -> Scene:

@@ -42,6 +42,19 @@ def test_a_description_of_no_task_in_particular_stays_with_the_one_at_hand(route
         assert talk.say("the pole leans to the left").task == "CartPole-v1"
 
 
+def test_a_bare_command_stays_with_the_task_at_hand(router):
+    talk = mwi.conversation("weimann2004", router=router)
+    talk.say("the pole is upright")
+    for message, move in {
+        "push it left": "left",
+        "go left": "left",
+        "don't push it left": "right",
+    }.items():
+        assert ((turn := talk.say(message)).task, turn.intended) == ("CartPole-v1", move)
+    assert talk.say("is it right that Paris is in France?").kind == "small talk"
+    assert talk.say("kangaroo, left").task == "ALE/Kangaroo-v5"
+
+
 @pytest.mark.parametrize(
     "message",
     [

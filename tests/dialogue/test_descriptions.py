@@ -98,6 +98,13 @@ def test_what_was_understood_is_shown_and_what_was_not_is_said(router):
     assert 'set by "the pole is painted red"' in str(turn)
 
 
+def test_an_observation_that_never_varies_is_not_taken_for_another(router):
+    turn = mwi.talk(
+        "weimann2004", "gap x is 0.1 and gap z is 0.2", task="Reacher-v4", router=router
+    )
+    assert (turn.understood, turn.not_understood) == ({"gap x": "0.1"}, ("gap z is 0.2",))
+
+
 def test_a_value_that_no_state_has_is_said_and_not_clipped(router):
     turn = said("the cart position is 40 and the pole angle is 0.1", router)
     assert turn.understood == {"pole angle": "0.1"}
