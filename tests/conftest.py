@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -49,6 +50,10 @@ def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
     first = ("browser", "findings", "grid", "poker", "published", "scoreboard", "tutorials")
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in first)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all of torch and transformers
 
 
 def pytest_runtest_setup(item):

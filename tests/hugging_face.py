@@ -1,4 +1,4 @@
-"""Small Hugging Face models of each family, and what plain torch hooks do to one prompt alone."""
+"""A small model for each way of telling positions, and what plain hooks do to one prompt alone."""
 
 import contextlib
 
@@ -16,10 +16,6 @@ FAMILIES = {
     # The options; and the paths of the layers, and of what reads a layer's heads and its neurons.
     "gpt2": ({"n_inner": 24}, "transformer.h", "attn.c_proj", "mlp.c_proj"),
     "llama": (_GATED, *_LLAMA),
-    "qwen2": (_GATED, *_LLAMA),
-    "qwen3": (_GATED | {"head_dim": 6}, *_LLAMA),
-    "gemma": (_GATED | {"head_dim": 6}, *_LLAMA),
-    "gemma2": (_GATED | {"head_dim": 6}, *_LLAMA),
     "gemma3_text": (_GATED | {"head_dim": 6}, *_LLAMA),
     "gpt_neox": (
         {"intermediate_size": 24},

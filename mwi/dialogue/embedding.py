@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -54,15 +55,16 @@ class MiniLM:
         finally:
             if shown:
                 logging.enable_progress_bar()
+        self._run = lru_cache(2)(self._layers)  # a turn routes and reads one message many times
 
     def __call__(self, sentences: Sequence[str]) -> Float[np.ndarray, "sentence d"]:
         """A unit vector for each sentence: the mean over its tokens."""
-        layers, mask, _ = self._run(sentences)
+        layers, mask, _ = self._run(*sentences)
         return F.normalize((layers[-1] * mask[..., None]).sum(1), dim=1).numpy()
 
     def tokens(self, sentences: Sequence[str]) -> list[tuple[Float[Tensor, "pos d"], list[Span]]]:
         """For each sentence, a vector for each of its tokens, and where in the text those are."""
-        layers, mask, offsets = self._run(sentences)
+        layers, mask, offsets = self._run(*sentences)
         joined = torch.cat([F.layer_norm(layers[i], layers[i].shape[-1:]) for i in LAYERS], -1)
         return [
             (vectors[:n], [(start, stop) for start, stop in spans[:n].tolist()])
@@ -70,7 +72,7 @@ class MiniLM:
         ]
 
     @torch.no_grad()
-    def _run(self, sentences: Sequence[str]) -> tuple[Any, Tensor, Tensor]:
+    def _layers(self, *sentences: str) -> tuple[Any, Tensor, Tensor]:
         encoded = self._tokenizer(
             list(sentences),
             padding=True,

@@ -64,7 +64,6 @@ def test_every_form_gives_what_its_prompts_give_alone(gpt, form):
         close(value, last(logits)[0])
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize(
     "tool",
     [
@@ -75,9 +74,10 @@ def test_every_form_gives_what_its_prompts_give_alone(gpt, form):
         lambda m, a, b: mwi.ablate(m, a, last, kind="resample", reference=CORRUPT[0], layers=[0]),
     ],
 )
-def test_the_other_sweeps_do_too(gpt, side, tool):
+def test_the_other_sweeps_do_too(gpt, tool):
     each = [tool(gpt, good, bad).by_game for good, bad in zip(CLEAN, CORRUPT, strict=True)]
-    close(tool(gpt, encoded(CLEAN, side), encoded(CORRUPT, side)).by_game, torch.cat(each))
+    for side in ("left", "right"):
+        close(tool(gpt, encoded(CLEAN, side), encoded(CORRUPT, side)).by_game, torch.cat(each))
 
 
 @pytest.mark.parametrize("method", ["exact", "attribution"])

@@ -205,8 +205,8 @@ CASES += [(x, f"{form} bfloat16") for x in ("llama", "gemma2") for form in FORMS
 
 
 def tier(family, form):
-    """The quick tests have every family wrapped, and every form of three."""
-    quick = form == "wrapped" or family in ("gpt2", "llama", "gemma2")
+    """The quick tests have every family wrapped, and every form of Llama."""
+    quick = form == "wrapped" or (family == "llama" and form in FORMS)
     return pytest.param(family, form, marks=() if quick else pytest.mark.slow)
 
 

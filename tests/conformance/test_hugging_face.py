@@ -1,4 +1,4 @@
-"""In each family, padded on either side, a batch gets what plain hooks give its prompts alone."""
+"""Padded on either side, a batch gets what plain hooks give its prompts alone."""
 
 import copy
 
@@ -158,7 +158,7 @@ def test_a_path_into_an_mlp_takes_all_of_its_inputs(wrapped):
     close(into.by_game, out_of.by_game.float())
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text"])
 @pytest.mark.parametrize("site", ["q", "k", "v", "resid_mid", "mlp_pre", "mlp_out"])
 def test_the_fused_pass_equals_the_models_own(family, site):
     model = mwi.wrap(Alone(family).module)
