@@ -124,11 +124,12 @@ ROWS = {
 FORMS = ("wrapped", "LoRA", "bfloat16", "Bridge", "HookedTransformer")
 
 
-def built(family):
+def built(family, **options):
     sizes = {"vocab_size": VOCAB, "hidden_size": D, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": HEADS, "max_position_embeddings": 32, "initializer_range": 0.2}
     ends = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(family, **sizes, **ends, **ROWS[family].options)
+    options = ROWS[family].options | options
+    config = transformers.AutoConfig.for_model(family, **sizes, **ends, **options)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         module = transformers.AutoModelForCausalLM.from_config(config).eval()

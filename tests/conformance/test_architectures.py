@@ -8,6 +8,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import mwi
 from mwi.hooks.engine.transformer import checked
@@ -222,6 +223,26 @@ def test_every_tool(family, form):
             check(model, oracle, within(0.15 if "bfloat16" in form else 2e-4))
     if form in ("wrapped", "HookedTransformer"):
         assert checked(model, CLEAN[:1], "this").is_fused == (family != "olmo2")
+
+
+@torch.no_grad()
+def test_a_pruned_model_is_the_model_that_its_masks_leave():
+    module, plain = built("llama"), built("llama")
+    for path, part in module.named_modules():
+        if path.endswith("_proj"):
+            prune.l1_unstructured(part, "weight", 0.5)
+            part.weight_orig *= 1.5  # as a step of training would, which leaves `weight` stale
+            plain.get_submodule(path).weight.copy_(part.weight_orig * part.weight_mask)
+    for check in (steering, neurons, edges):
+        check(mwi.wrap(module), Oracle(plain, ROWS["llama"]), within(2e-4))
+
+
+@torch.no_grad()
+def test_a_stream_that_is_narrowed_before_the_logits_is_patched_and_not_split():
+    module = built("opt", word_embed_proj_dim=D // 2)
+    patching(mwi.wrap(module), Oracle(copy.deepcopy(module), ROWS["opt"]), within(2e-4))
+    with pytest.raises(ValueError, match="is not known to be one"):
+        mwi.decompose(mwi.wrap(module), CLEAN, token=3)
 
 
 @pytest.mark.slow

@@ -217,8 +217,14 @@ def test_a_worlds_labels_follow_games_that_are_padded_on_the_left(model, probe, 
     wanted = LABELLED[tool](model, probe, right, right.last()).df
     for form in (left, left.tokens):
         found = LABELLED[tool](model, probe, form, left.last()).df
-        columns = wanted.columns.drop("pos", errors="ignore")  # which indexes the input
-        pd.testing.assert_frame_equal(found[columns], wanted[columns], atol=1e-3)
+        pd.testing.assert_frame_equal(found, wanted, atol=1e-3)
+
+
+def test_moves_are_counted_from_each_games_own_start(model, probe, games):
+    right = [game[: 5 + i % 4].tolist() for i, game in enumerate(games.tokens)]
+    left = np.array([[0] * (8 - len(game)) + game for game in right])
+    found, wanted = (probe.score(model, form).by_move() for form in (left, right))
+    pd.testing.assert_frame_equal(found, wanted)
 
 
 def test_a_mean_is_never_a_games_own_value(model, metric):

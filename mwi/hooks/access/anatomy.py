@@ -127,7 +127,8 @@ class Anatomy:
     @cached_property
     def unembedding(self) -> Projection | None:
         head = getattr(kinds.inner(self.model), "get_output_embeddings", lambda: None)()
-        return head and Projection.of(Tap(head), self.like)
+        reads_the_stream = head and getattr(head, "in_features", self.d_model) == self.d_model
+        return Projection.of(Tap(head), self.like) if head and reads_the_stream else None
 
     @property
     def cap(self) -> float | None:

@@ -26,7 +26,7 @@ from mwi.hooks.access.taps import Hook, Tap
 from mwi.hooks.access.wrapping import Wrapped
 from mwi.inputs import uncompiled
 
-_OWN_HOOKS = ("transformers.", "transformer_lens.model_bridge.")
+_OWN_HOOKS = ("transformers.", "transformer_lens.model_bridge.", "torch.nn.utils.")
 _HOOK_TABLES = (
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
@@ -175,7 +175,7 @@ def _users_hooks(module: nn.Module) -> list[str]:
 
 
 def _inert(hook: Any) -> bool:
-    """A Bridge wires itself by hooks, and transformers leaves some for its hidden states."""
+    """Hooks that are part of a model: a Bridge's wiring, pruning, or those for hidden states."""
     owner, name = (str(getattr(hook, key, "")) for key in ("__module__", "__name__"))
     return owner.startswith(_OWN_HOOKS) or "_wire_symbolic_hooks" in name
 

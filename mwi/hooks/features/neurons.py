@@ -132,16 +132,13 @@ def _activations(model: Hookable, text: Prompts, point: Point, index: int) -> It
 def _top(model: Hookable, text: Prompts, values: Tensor, n: int) -> Panel:
     rows = []
     for flat in values.flatten().nan_to_num(-torch.inf).topk(min(n, int(text.mask.sum()))).indices:
-        game, pos = divmod(int(flat), values.shape[1])
-        row: dict[str, Any] = {"game": game, "pos": pos, "value": float(values[game, pos])}
+        game, column = divmod(int(flat), values.shape[1])
+        pos = int(text.mask[game, :column].sum())
+        row: dict[str, Any] = {"game": game, "pos": pos, "value": float(values[game, column])}
         if not text.tokens.is_floating_point():
-            tokens = text.tokens[game, : pos + 1][text.mask[game, : pos + 1]][-_CONTEXT:].tolist()
-            rows.append(
-                row
-                | {"ends with": " ".join(name.strip() for name in tokenizing.names(model, tokens))}
-            )
-        else:
-            rows.append(row)
+            tokens = text.tokens[game][text.mask[game]][: pos + 1][-_CONTEXT:].tolist()
+            row["ends with"] = " ".join(name.strip() for name in tokenizing.names(model, tokens))
+        rows.append(row)
     return Panel("top", "The tokens at which it fires most.", pd.DataFrame(rows))
 
 

@@ -51,9 +51,16 @@ class Batch:
     values: Shaped[Tensor, "game pos *feature"]
     mask: Bool[Tensor, "game pos"]
     groups: Groups
+    real: Bool[np.ndarray, "game pos"]
+    """False at padding alone."""
 
     def cpu(self) -> Batch:
-        return Batch(self.acts.cpu(), self.values.cpu(), self.mask.cpu(), self.groups)
+        return replace(self, acts=self.acts.cpu(), values=self.values.cpu(), mask=self.mask.cpu())
+
+    def by_place(self, values: Shaped[Tensor, "game ... pos"]) -> Shaped[Tensor, "game ... place"]:
+        """With the padding moved to the right, so that each game's first token is at 0."""
+        order = torch.from_numpy(np.argsort(~self.real, axis=1, kind="stable")).to(values.device)
+        return values.take_along_dim(order.view(len(order), *[1] * (values.ndim - 2), -1), -1)
 
     def known(self, schema: Schema) -> tuple[Float[Tensor, "layer n d"], Float[Tensor, "n target"]]:
         """The unmasked positions, with classes one-hot."""
@@ -180,7 +187,7 @@ class Labelled:
             if not known.all():
                 acts[:, ~known] = 0
             capture.require_finite(acts, site, own.min())
-            yield Batch(acts, values, known, self.groups[own])
+            yield Batch(acts, values, known, self.groups[own], self.mask[own])
 
 
 def _moved(
