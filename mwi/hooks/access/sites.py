@@ -54,8 +54,8 @@ _FLAGS = {
 class Hookable(Protocol):
     """A HookedTransformer, a TransformerBridge, a HookedRootModule, or what `wrap` returns."""
 
-    hook_dict: dict[str, Any]
-
+    @property
+    def hook_dict(self) -> dict[str, Any]: ...
     def __call__(self, tokens: Tensor, /) -> Any: ...
     def modules(self) -> Iterator[Any]: ...
     def named_parameters(self) -> Iterator[tuple[str, Any]]: ...
@@ -224,7 +224,7 @@ def at_module(model: Any, path: str) -> Point | None:
 
 def has_usual_sites(model: Any) -> bool:
     """False if the user named them, as a name may then stand for another place."""
-    return not getattr(model, "_named_by_user", False)
+    return getattr(model, "_sites", None) is None
 
 
 def is_wrapped(model: Any) -> bool:

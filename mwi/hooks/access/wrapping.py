@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mwi.hooks.access import families, generating
 from mwi.hooks.access import sites as names
+from mwi.hooks.access.kinds import described, inner
 from mwi.hooks.access.taps import Place, Tap
 from mwi.inputs import uncompiled
 
@@ -27,19 +28,48 @@ _CONFIG_NAMES = {
 class Wrapped(nn.Module):
     """Calls `module` and returns its logits. The module itself is shared and left as it was."""
 
-    _named_by_user: bool
-
     def __init__(
         self,
         module: nn.Module,
-        taps: dict[str, Tap],
+        sites: Mapping[str, Any] | None,
         cfg: SimpleNamespace,
+        batch_first: bool,
         forward: Callable[..., Any] | None,
         tokenizer: Any,
     ) -> None:
         super().__init__()
-        self.module, self.hook_dict, self.cfg, self._forward = module, taps, cfg, forward
-        self.tokenizer = tokenizer
+        self.module, self.cfg, self._forward, self.tokenizer = module, cfg, forward, tokenizer
+        self._sites, self._batch_first = sites, batch_first
+        self._find_taps()
+
+    @property
+    def hook_dict(self) -> dict[str, Tap]:
+        """Found again once a submodule has been replaced, as adding an adapter does."""
+        if any([*parent._modules.values()] != children for parent, children in self._tree):
+            self._find_taps()
+        return self._taps
+
+    def _find_taps(self) -> None:
+        module, cfg, found = self.module, self.cfg, {}
+        modules = dict(module.named_modules(remove_duplicate=False))
+        named = dict(families.usual_sites(module) if self._sites is None else self._sites)
+        if isinstance(gate := named.get("mlp_pre"), str) and gate.endswith(".gate_proj"):
+            up = gate.removesuffix("gate_proj") + "up_proj"  # a path into the MLP needs both inputs
+            if any(path.endswith(".up_proj") for path in modules):
+                named.setdefault("mlp_pre_linear", up)
+        for site, places in named.items():
+            for name, tap in _taps(modules, site, places):
+                point = names.Point.named(name)
+                if point.kind in names.HEAD_VECTORS:
+                    if cfg.n_heads is None:
+                        raise ValueError(f"the site {site!r} is split by head; pass n_heads=")
+                    tap = tap.by_head(point.kind, cfg.n_heads, cfg.n_key_value_heads or cfg.n_heads)
+                first = self._batch_first or point.kind in names.ATTENTION
+                found[name] = replace(tap, batch_first=first)
+        if not found:
+            raise ValueError("name at least one site, such as {'resid_post': 'blocks.{layer}'}")
+        self._taps = found
+        self._tree = [(m, [*m._modules.values()]) for m in modules.values() if m._modules]
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if self._forward is None:
@@ -108,13 +138,12 @@ def wrap(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"wrap takes a torch.nn.Module, not a {type(module).__name__}")
-    module, named_by_user = uncompiled(module), sites is not None
+    module = uncompiled(module)
     if any(each.is_prompt_learning for each in getattr(module, "peft_config", {}).values()):
         raise ValueError(
             "this adapter adds tokens of its own, so positions would not be the prompt's; adapters "
             "of weights, such as LoRA, can be wrapped"
         )
-    sites = families.usual_sites(module) if sites is None else sites
     known = families.of_hugging_face(module)
     config: Any = getattr(known[1] if known else module, "config", None) or getattr(
         module, "cfg", None
@@ -127,30 +156,24 @@ def wrap(
         sizes["n_ctx"] -= config.pad_token_id + 1
     given = {"n_heads": n_heads, "n_key_value_heads": n_key_value_heads}
     cfg = SimpleNamespace(**sizes | {size: n for size, n in given.items() if n is not None})
-    wrapped = Wrapped(module, {}, cfg, forward, tokenizer)
-    wrapped._named_by_user = named_by_user
-
-    named = dict(sites) if isinstance(sites, Mapping) else {"resid_post": sites}
-    if isinstance(gate := named.get("mlp_pre"), str) and gate.endswith(".gate_proj"):
-        up = gate.removesuffix("gate_proj") + "up_proj"  # a path into the MLP needs both inputs
-        if any(path.endswith(".up_proj") for path, _ in module.named_modules()):
-            named.setdefault("mlp_pre_linear", up)
-    for site, places in named.items():
-        for name, tap in _taps(module, site, places):
-            point = names.Point.named(name)
-            if point.kind in names.HEAD_VECTORS:
-                if cfg.n_heads is None:
-                    raise ValueError(f"the site {site!r} is split by head; pass n_heads=")
-                tap = tap.by_head(point.kind, cfg.n_heads, cfg.n_key_value_heads or cfg.n_heads)
-            first = batch_first or point.kind in names.ATTENTION
-            wrapped.hook_dict[name] = replace(tap, batch_first=first)
-    if not wrapped.hook_dict:
-        raise ValueError("name at least one site, such as sites={'resid_post': 'blocks.{layer}'}")
-    return wrapped
+    named = sites if sites is None or isinstance(sites, Mapping) else {"resid_post": sites}
+    return Wrapped(module, named, cfg, batch_first, forward, tokenizer)
 
 
-def _taps(root: nn.Module, site: str, places: Place | Sequence[Place]) -> Iterator[tuple[str, Tap]]:
-    modules = dict(root.named_modules(remove_duplicate=False))
+def require_logits(model: Any) -> None:
+    """Without its head a model returns its last stream, which has the look of logits."""
+    own = uncompiled(model)
+    known = isinstance(own, Wrapped) and not own._forward and families.of_hugging_face(inner(own))
+    if known and not known[0]:
+        raise ValueError(
+            f"{described(own)} has no head, and returns no logits; load it with one, such as by "
+            "AutoModelForCausalLM, or measure its stream with mwi.activation_metric"
+        )
+
+
+def _taps(
+    modules: Mapping[str, nn.Module], site: str, places: Place | Sequence[Place]
+) -> Iterator[tuple[str, Tap]]:
     if isinstance(places, str) and re.search(r"\{(layer)?\}|\*", places):
         paths = (re.sub(r"\{(layer)?\}|\*", str(layer), str(places)) for layer in count())
         first = next(paths)

@@ -15,6 +15,7 @@ from mwi.cleanup import tool
 from mwi.hooks.access import sites
 from mwi.hooks.access.hooking import hooked
 from mwi.hooks.access.sites import Hookable
+from mwi.hooks.access.wrapping import require_logits
 from mwi.hooks.core import capture, edits
 from mwi.inputs import positions, prompts, tokenizing
 from mwi.inputs.batches import batches, with_progress
@@ -86,6 +87,7 @@ def logit_lens(model: Hookable, games: inputs.Games, *, pos: Positions = -1) -> 
 
     Guide: [the logit lens](components.md#the-logit-lens).
     """
+    require_logits(model)
     text, points = prompts.fitted(model, games), sites.resolve(model, "resid_post")
     if not (chosen := positions.in_text(pos, text)).any():
         raise ValueError("pos chooses no token")
@@ -106,7 +108,8 @@ def logit_lens(model: Hookable, games: inputs.Games, *, pos: Positions = -1) -> 
     if logits.isnan().any():
         raise ValueError("the model's logits are NaN")
 
-    log_p, (game, column) = logits.log_softmax(2), chosen.nonzero().T
+    log_p, game = logits.log_softmax(2), chosen.nonzero()[:, 0]
+    place = (text.mask.cumsum(1) - 1)[chosen]
     own = log_p[-1].argmax(1)
     measures = {
         "agrees": log_p.argmax(2) == own,
@@ -119,7 +122,7 @@ def logit_lens(model: Hookable, games: inputs.Games, *, pos: Positions = -1) -> 
     )
     axes = {"metric": [*measures], "layer": range(len(points))}
     top = {
-        f"game {game[i]}, pos {column[i]}": tokenizing.names(model, logits[:, i].argmax(1).tolist())
+        f"game {game[i]}, pos {place[i]}": tokenizing.names(model, logits[:, i].argmax(1).tolist())
         for i in range(min(len(game), 8))
     }
     table = stats.table(totals.numpy(), chosen.sum(1).numpy()[:, None, None], axes)

@@ -12,6 +12,7 @@ from torch import Tensor
 from mwi import inputs
 from mwi.cleanup import tool
 from mwi.hooks.access.sites import Hookable
+from mwi.hooks.access.wrapping import require_logits
 from mwi.hooks.core.metrics import Metric, MetricFunction, OfActivations
 from mwi.inputs import prompts, tokenizing
 from mwi.inputs.positions import require_one_each
@@ -41,6 +42,7 @@ def logit_difference(model: Hookable, right: Answers, wrong: Answers) -> MetricF
 
     Guide: [metrics](patching.md#metrics).
     """
+    require_logits(model)
     answers = [set_or_tokens(model, each) for each in (right, wrong)]
 
     def metric(logits: Tensor) -> Tensor:
@@ -80,6 +82,7 @@ def kl_divergence(model: Hookable, games: inputs.Games) -> MetricFunction:
 
     Guide: [metrics](patching.md#metrics).
     """
+    require_logits(model)
     reader = Metric(model, prompts.whole(model, games), lambda logits: logits[:, -1, 0])
     log_p = torch.cat([reader.output(batch)[:, -1] for batch in reader.batches]).log_softmax(-1)
 

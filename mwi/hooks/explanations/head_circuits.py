@@ -14,6 +14,7 @@ from torch import Tensor
 from mwi import results
 from mwi.hooks.access.sites import Hookable, Point
 from mwi.hooks.circuits import within
+from mwi.hooks.core.capture import ordinary
 from mwi.hooks.core.gradients import OrdinaryTensors
 from mwi.hooks.core.units import live_tokens
 from mwi.hooks.engine.block import precise
@@ -85,7 +86,7 @@ def in_directions(
     seen: list[Seen], names: pd.DataFrame, before: Directions, after: Directions
 ) -> Iterator[Panel]:
     run, output = seen[0].run, _output(seen[0])
-    stream = torch.cat([each.run.stream[each.batch.mask] for each in seen])
+    stream = torch.cat([x.run.stream[ordinary(x.batch.mask, x.run.stream)] for x in seen])
     before, after, norm = before.to(stream), after.to(stream), run.block.parts.before_attention
     reads = {side: precise(run.block.by_head(side, [run.head])[0][0]) for side in "qkv"}
     if norm:

@@ -12,6 +12,7 @@ from torch import Tensor
 from mwi.hooks.access import sites
 from mwi.hooks.access.hooking import hooked, require_editable
 from mwi.hooks.access.sites import Hookable, Point
+from mwi.hooks.access.wrapping import require_logits
 from mwi.hooks.core import capture, edits
 from mwi.hooks.engine.block import State
 from mwi.hooks.engine.transformer import Transformer, shortcut
@@ -64,6 +65,7 @@ class Interchange:
         pos: Positions = -1,
         source_pos: Positions = -1,
     ) -> None:
+        require_logits(model)
         if len(base) != len(source):
             raise ValueError(f"there are {len(base)} bases and {len(source)} sources")
         if point.kind in sites.ATTENTION:

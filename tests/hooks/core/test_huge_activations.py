@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import mwi
+from tests.conformance.architectures import built
 
 RNG = torch.Generator().manual_seed(0)
 TABLE = torch.randn(30, 16, generator=RNG)
@@ -43,3 +44,17 @@ def test_a_number_is_not_moved_along_the_first_tokens_mark(model):
     probe = mwi.train_probe(model, TOKENS, mwi.Target(values, np.ones(values.shape), "numbers"))
     slopes = np.polyfit(values[:, 1:].ravel(), TABLE[TOKENS[:, 1:]].flatten(0, 1), 1)[0]
     np.testing.assert_allclose(probe.pattern[0], slopes, atol=1e-5)
+
+
+@torch.no_grad()
+def test_a_heads_circuits_do_not_grow_with_the_first_token():
+    """The norm hides a token's size from the head, so the head is the same at both sizes."""
+    tables, weights = [], torch.randn(32, 2, generator=torch.Generator().manual_seed(0))
+    for size in (20, 2000):
+        module = built("llama")
+        module.model.embed_tokens.weight[0] = size * weights[:, 0]
+        probe = mwi.Probe.from_weights(weights.expand(2, 32, 2), site="resid_pre")
+        found = mwi.explain_head(mwi.wrap(module), TOKENS[:20], layer=0, head=1, probe=probe)
+        tables.append(found.tables["QK"]["value"])
+    assert tables[0].abs().max() > 0.01
+    np.testing.assert_allclose(*tables, rtol=1e-3)
