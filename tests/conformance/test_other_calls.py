@@ -1,8 +1,9 @@
-"""A wrapped Hugging Face model that is changed later, called in part, or has no head."""
+"""A Hugging Face model that is changed after wrapping, is called in part, or is of no family."""
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import BloomConfig, BloomForCausalLM
 
 import mwi
 from tests.conformance.architectures import ROWS, D, Oracle, built
@@ -64,3 +65,18 @@ def test_a_static_cache_changes_no_steered_generation(beams):
 def test_a_last_stream_is_not_taken_for_logits(tool):
     with pytest.raises(ValueError, match="LlamaModel has no head"):
         tool(mwi.wrap(built("llama").model))
+
+
+@torch.no_grad()
+def test_a_bridge_of_an_unknown_wiring_is_patched_by_its_own_pass_and_has_no_edges():
+    from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+    config = BloomConfig(vocab_size=30, hidden_size=D, n_head=4, initializer_range=0.2)
+    module = BloomForCausalLM(config).eval()
+    model = build_bridge_from_module(module, "BloomForCausalLM", hf_config=config)
+    pair, metric = ([3, 7, 9], [4, 7, 9]), mwi.logit_difference(model, 3, 7)
+    found = mwi.patch(model, *pair, metric, over="resid_pre", layers=[0]).values[0]
+    wanted = metric(model(torch.tensor(pair)))
+    torch.testing.assert_close(found, wanted[[0, 1, 1]], atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="not in mwi's graph"):
+        mwi.patch_edges(model, *pair, metric)

@@ -71,7 +71,10 @@ class Transformer:
         return precise(written.to(unembedding.matrix) @ unembedding.matrix)
 
     def gives(self, logits: Tensor, tokens: Int[Tensor, "1 pos"]) -> bool:
-        return close(self.logits(self.last_stream(tokens)), logits)
+        try:
+            return close(self.logits(self.last_stream(tokens)), logits)
+        except TypeError:  # a part takes more than its one input, as BLOOM's MLP does
+            return False
 
 
 def transformer_of(model: Hookable, purpose: str) -> Transformer:
