@@ -8,6 +8,7 @@ from mwi.inputs.episodes import Games, checked, cut, warn
 from mwi.inputs.model_info import (
     device,
     modules,
+    n_logits,
     size,
     uncompiled,
     usable_device,

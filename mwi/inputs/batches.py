@@ -138,7 +138,7 @@ def games_per_batch(model: Any, n_pos: int, given: int | None = None) -> int:
     tokens, logits = (
         (_BATCH_TOKENS, _BATCH_LOGITS) if on_cpu else (_GPU_BATCH_TOKENS, _GPU_BATCH_LOGITS)
     )
-    return max(1, min(tokens, logits // (inputs.vocab_size(model) or 1)) // n_pos)
+    return max(1, min(tokens, logits // (inputs.n_logits(model) or 1)) // n_pos)
 
 
 def with_progress(served: list[Batch], task: str) -> Iterator[Batch]:

@@ -32,6 +32,11 @@ def vocab_size(model: Any) -> int | None:
     return size(model, "d_vocab") or max(tables, default=None)
 
 
+def n_logits(model: Any) -> int | None:
+    """A model of arithmetic often reads a token, such as "=", that it never predicts."""
+    return size(model, "d_vocab_out") or vocab_size(model)
+
+
 def device(model: Any) -> torch.device:
     return next(model.parameters(), torch.empty(0)).device
 

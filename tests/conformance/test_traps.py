@@ -227,3 +227,16 @@ def test_a_trained_gpt2_wrapped_and_as_a_bridge():
         with mwi.steer(model, layer=4, head=5, direction=gpt2.lm_head.weight[paris], strength=20):
             logits.append(model(torch.tensor([corrupt])).log_softmax(-1))
     torch.testing.assert_close(*logits, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("n_logits", [families.VOCAB - 1, families.VOCAB + 5])
+@torch.no_grad()
+def test_a_model_may_predict_other_tokens_than_it_reads(clean, n_logits):
+    model, final = hooked_transformer(d_vocab_out=n_logits), n_logits - 1
+    logits = model(clean)[:, -1]
+    same(mwi.logit_difference(model, final, 0)(model(clean)), logits[:, final] - logits[:, 0])
+    assert len(mwi.neuron(model, clean, layer=0, index=1).tables["unembedding"]) == n_logits
+    graph = mwi.trace(model, clean[0], token=final, against=0, measure=0)
+    assert graph.lead == pytest.approx(float(logits[0, final] - logits[0, 0]), abs=1e-4)
+    with pytest.raises(ValueError, match="is no token"):
+        mwi.logit_difference(model, n_logits, 0)

@@ -91,7 +91,7 @@ def logit_lens(model: Hookable, games: inputs.Games, *, pos: Positions = -1) -> 
     text, points = prompts.fitted(model, games), sites.resolve(model, "resid_post")
     if not (chosen := positions.in_text(pos, text)).any():
         raise ValueError("pos chooses no token")
-    if (size := len(points) * int(chosen.sum()) * (inputs.vocab_size(model) or 1)) > _MAX_LOGITS:
+    if (size := len(points) * int(chosen.sum()) * (inputs.n_logits(model) or 1)) > _MAX_LOGITS:
         raise ValueError(
             f"that is {size:,} logits, and the limit is {_MAX_LOGITS:,}; choose fewer positions"
         )

@@ -97,7 +97,7 @@ def live_tokens(model: Hookable) -> Int[Tensor, " n"]:
     One that never occurs has a very low logit, and what a unit adds to that changes nothing.
     """
     if (world := inputs.world_of(model)) is None:
-        return torch.arange(inputs.vocab_size(model) or 0)
+        return torch.arange(inputs.n_logits(model) or 0)
     games = world.sample(_SAMPLED_GAMES, FIT_SEED)
     return torch.from_numpy(np.unique(games.tokens[:, 1:][games.mask[:, 1:]])).long()
 

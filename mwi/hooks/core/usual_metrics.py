@@ -127,7 +127,7 @@ def set_or_tokens(model: Any, answers: Answers) -> Tensor:
     if (given := as_array(answers)).dtype != bool:
         return tokens_of(model, answers)
     sets = torch.tensor(np.atleast_2d(given))
-    if sets.ndim != 2 or sets.shape[1] != (inputs.vocab_size(model) or sets.shape[1]):
+    if sets.ndim != 2 or sets.shape[1] != (inputs.n_logits(model) or sets.shape[1]):
         raise ValueError(
             f"a set of tokens is a mask [game, vocab], and this has shape {[*given.shape]}"
         )
@@ -139,4 +139,4 @@ def set_or_tokens(model: Any, answers: Answers) -> Tensor:
 def tokens_of(model: Any, answers: Answers) -> Tensor:
     given = np.atleast_1d(as_array(answers)).ravel().tolist()
     numbers = [tokenizing.single_token(model, x) if isinstance(x, str) else x for x in given]
-    return torch.from_numpy(token_array(numbers, inputs.vocab_size(model) or 2**62)[0])
+    return torch.from_numpy(token_array(numbers, inputs.n_logits(model) or 2**62)[0])

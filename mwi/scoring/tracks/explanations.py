@@ -67,7 +67,7 @@ def from_data(
     data: dict[str, Any] = {"games": as_games(model, games), "others": as_games(model, others)}
     data["token"] = for_each(tokens_of(model, token), n := len(data["games"]), "token")
     data["against"] = sets = for_each(np.atleast_2d(against), n, "against")
-    if sets.dtype != bool or sets.shape[1:] != (inputs.vocab_size(model),):
+    if sets.dtype != bool or sets.shape[1:] != (inputs.n_logits(model),):
         raise ValueError("against is a boolean mask [game, vocab] of the tokens to compare with")
     if (bad := sets[np.arange(n), data["token"]] | ~sets.any(1)).any():
         raise ValueError(f"against is empty in game {bad.argmax()}, or holds the token itself")

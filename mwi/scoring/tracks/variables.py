@@ -70,7 +70,7 @@ def from_data(
     if not isinstance(k, int) or not 1 <= k <= (width or k):
         raise ValueError(f"k is {k!r}; it must be a whole number from 1 to {width}")
     probs = torch.tensor(for_each(np.atleast_2d(as_array(target)), len(games), "target")).float()
-    fits = probs.shape[1:] == (inputs.vocab_size(model) or probs.shape[1],)
+    fits = probs.shape[1:] == (inputs.n_logits(model) or probs.shape[1],)
     if not (fits and (probs >= 0).all() and (probs.sum(1) > 0).all()):
         raise ValueError("target is [pair, vocab]: probabilities, or a mask of the right tokens")
     if changed is None:
