@@ -15,6 +15,7 @@ from mwi.hooks.engine.transformer import checked
 from tests.conformance.architectures import FORMS, HEADS, ROWS, VOCAB, D, Oracle, built, in_form
 from tests.conformance.test_text import downloaded
 from tests.conftest import ROOT
+from tests.hugging_face import encoded
 
 CLEAN, CORRUPT = torch.randint(3, VOCAB, (2, 3, 7), generator=torch.Generator().manual_seed(0))
 CORRUPT[:, :2] = CLEAN[:, :2]
@@ -354,6 +355,21 @@ def test_pairs_of_unequal_length_are_patched_where_both_have_the_position():
     for pos, message in [(None, "positions that both have"), (3, "pos chooses 0 tokens of one")]:
         with pytest.raises(ValueError, match=message):
             mwi.patch(model, clean, corrupt, last, pos=pos)
+
+
+@torch.no_grad()
+def test_a_mask_is_refused_where_it_marks_other_tokens_in_the_longer_game():
+    model, long, short = mwi.wrap(built("llama")), [[4, 9, 5, 8], [6, 7, 3]], [[12, 5, 3], [9, 4]]
+
+    def patched(clean, corrupt, pos):
+        return mwi.patch(model, clean, corrupt, last, over="mlp", pos=pos).by_game
+
+    second, ends = torch.tensor([[0, 1, 0], [1, 0, 0]]).bool(), mwi.prompts(model, short).last()
+    assert torch.equal(patched(long, short, second), patched(long, short, [[1], [0]]))
+    left = encoded(long, "left"), encoded(short, "left", 1)
+    torch.testing.assert_close(patched(*left, torch.arange(4) == 3), patched(long, short, -1))
+    with pytest.raises(ValueError, match="marks different positions in the two games of pair 0"):
+        patched(long, short, ends)
 
 
 def test_reading_a_pattern_changes_nothing_and_leaves_nothing():

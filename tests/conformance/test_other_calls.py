@@ -28,6 +28,22 @@ def test_sites_follow_an_adapter_that_is_added_or_merged_after_wrapping():
         assert not torch.allclose(acts, plain.acts(tokens, "mlp_out", 0), atol=0.1)
 
 
+def test_a_probe_belongs_to_the_adapter_that_was_switched_on():
+    lora = LoraConfig(r=2, init_lora_weights=False, target_modules="all-linear")
+    adapted = get_peft_model(built("llama"), lora).eval()
+    adapted.add_adapter("other", lora)
+    probe = mwi.train_probe(model := mwi.wrap(adapted), PROMPTS, [0, 1])
+    with adapted.disable_adapter():
+        with pytest.raises(ValueError, match="crossed"):
+            probe.predict(model, PROMPTS)
+        plain = mwi.train_probe(model, PROMPTS, [0, 1])
+    assert probe.score(model, PROMPTS, [0, 1]).accuracy == [1, 1]
+    assert plain.score(mwi.wrap(built("llama")), PROMPTS, [0, 1]).accuracy == [1, 1]
+    adapted.set_adapter("other")
+    with pytest.raises(ValueError, match="crossed"):
+        probe.predict(model, PROMPTS)
+
+
 @torch.no_grad()
 def test_an_edit_learns_of_padding_from_a_call_of_the_base_model():
     module, alone = built("llama"), Oracle(built("llama"), ROWS["llama"])

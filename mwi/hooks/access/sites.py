@@ -173,7 +173,12 @@ def chosen_layers(points: list[Point], layers: Iterable[int] | None) -> list[int
 
 
 def fingerprint(model: Hookable) -> str:
+    """Of the weights, and of which PEFT adapters among them are switched on."""
     own = store.fingerprint(dict(uncompiled(model).named_parameters()))
+    adapted: Any = (m for m in inputs.modules(model) if hasattr(m, "adapter_layer_names"))
+    if (layer := next(adapted, None)) is not None:
+        used = [] if layer.disable_adapters else layer.active_adapters
+        return own if used == ["default"] else f"{own}+{'+'.join(used)}"
     return getattr(model, "same_weights", {}).get(own, own)
 
 

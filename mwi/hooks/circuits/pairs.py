@@ -80,7 +80,8 @@ def _matched(text: Prompts, donors: Prompts, pos: Where) -> Int[Tensor, "game pl
     found = torch.full(text.mask.shape, -1)
     for each in pos.values() if isinstance(pos, Mapping) else [pos]:
         ours = positions.in_text(each, text)
-        if positions.is_mask(positions.parse(each, *text.mask.shape)):  # the same columns in both
+        is_mask = positions.is_mask(positions.parse(each, *text.mask.shape))
+        if is_mask:  # the same columns in both
             theirs = F.pad(ours, (0, donors.mask.shape[1] - ours.shape[1])) & donors.mask
         else:
             theirs = positions.in_text(each, donors)
@@ -91,10 +92,25 @@ def _matched(text: Prompts, donors: Prompts, pos: Where) -> Int[Tensor, "game pl
                 f"one game and {theirs[game].sum()} of the other; choose positions that both have"
             )
         at, new = (ours.nonzero()[:, 0], _places(text, ours)), _places(donors, theirs)
+        if is_mask:
+            _require_alike(at[0], at[1], new, text, donors)
         if ((found[at] >= 0) & (found[at] != new)).any():
             raise ValueError("two names in pos are one token of a game, and two of its partner")
         found[at] = new
     return found
+
+
+def _require_alike(
+    games: Int[Tensor, " n"], ours: Int[Tensor, " n"], theirs: Int[Tensor, " n"], *sides: Prompts
+) -> None:
+    """A column must be one position in both games: from their ends, or short of the last token."""
+    own, other = (side._lengths[games] - x for side, x in zip(sides, (ours, theirs), strict=True))
+    alike = (own == other) | ((ours == theirs) & (torch.minimum(own, other) > 1))
+    if not alike.all():
+        raise ValueError(
+            f"the mask pos marks different positions in the two games of pair "
+            f"{games[~alike][0]}, as pairs are of unequal length; give numbers, such as pos=-1"
+        )
 
 
 def _places(text: Prompts, chosen: Bool[Tensor, "game pos"]) -> Int[Tensor, " n"]:
