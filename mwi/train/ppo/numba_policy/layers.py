@@ -74,8 +74,11 @@ class Torch:
 
 
 class Linear:
-    def __init__(self, module: nn.Linear) -> None:
+    """The `first` layer reads the observations, whose gradient nothing needs: it returns none."""
+
+    def __init__(self, module: Any, *, first: bool = False) -> None:
         (self._w, self._dw), (self._b, self._db) = shared(module.weight), shared(module.bias)
+        self._first = first
 
     def forward(self, x: Batch) -> Batch:
         self._x = x
@@ -84,7 +87,7 @@ class Linear:
     def backward(self, gradient: Batch) -> Batch:
         np.dot(gradient, self._x.T, out=self._dw)
         _row_sums(gradient, self._db)
-        return np.dot(self._w.T, gradient)
+        return gradient[:0] if self._first else np.dot(self._w.T, gradient)
 
 
 @kernel

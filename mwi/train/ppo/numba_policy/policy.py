@@ -44,7 +44,8 @@ class NumbaPolicy:
         system = [_system(policy.reservoir)]
         if policy.scales:
             system = [Place(policy.scales), *system, Read(policy.scales)]
-        self.encoder = Chain(_mirrored(policy.encoder))
+        reads, *rest = policy.encoder
+        self.encoder = Chain([Linear(reads, first=True), *_mirrored(rest)])
         self.actor = Chain([*system, *_mirrored(policy.decoder)])
         *body, wide, narrow = policy.critic
         self.critic = Chain([*_mirrored(body), TwoToOne(wide, narrow)])
