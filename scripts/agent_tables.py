@@ -54,10 +54,9 @@ for task, runs in tables["agents"].groupby("task", sort=False):
     budget, random = TASKS[task].budget, f"{runs['random'].iloc[0]:z,.0f}"
     is_whole = runs["steps"] >= budget
     own, control = (runs["reservoir"] == name for name in ("weimann2004", "mlp"))
-    if (own & is_whole).any():
-        found = [*returns_of(runs[own & is_whole]), *returns_of(runs[control & is_whole])]
-        at_budget.append([task, f"{budget:,}", *found, random])
+    found = [*returns_of(runs[own & is_whole]), *returns_of(runs[control & is_whole])]
+    at_budget.append([task, *found, random])
     for steps, run in runs[own & ~is_whole].groupby("steps"):
         short.append([task, f"{steps / budget:.0%}", *returns_of(run), random])
-show(["Task", "Steps", "Gene network", "Sampling", "MLP", "Sampling", "Random policy"], at_budget)
+show(["Task", "Gene network", "Sampling", "MLP", "Sampling", "Random policy"], at_budget)
 show(["Task", "Of the paper's budget", "Gene network", "Sampling", "Random policy"], short)

@@ -10,14 +10,13 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from mwi.models.catalogue import AGENTS, shipped_agents
+from mwi.models.catalogue import AGENT_FILE, AGENTS, shipped_agents
 from mwi.reservoirs.catalogue import restore
 from mwi.reservoirs.policy import Policy
 from mwi.reservoirs.tasks.envs import Spaces
 from mwi.reservoirs.tasks.suite import slug
 from mwi.store import Format
 
-AGENT_FILE = "agent.safetensors"
 _AGENT = Format("mwi-agent", version=1, fields={"card": dict, "reservoir": dict, "spaces": dict})
 
 P = TypeVar("P", bound=Policy)

@@ -16,6 +16,7 @@ _PACKAGE = Path(__file__).parents[1]
 DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent / "data"
 """Inside the package when installed, and beside it in a checkout."""
 MODELS, AGENTS = DATA / "models", DATA / "agents"
+AGENT_FILE = "agent.safetensors"
 
 ZOO = ("classic+nomidflip-plain", "classic+iago-plain", "classic+delflank-plain")
 """The names of the models that are too large for mwi's wheel, and go in the package `mwi_zoo`."""
@@ -102,6 +103,9 @@ def locate(model: str | os.PathLike[str]) -> Path:
             "mwi.train_probe fits, and training cannot go on from it"
         )
     path = Path(model).expanduser()
+    is_agent = (path / AGENT_FILE).is_file() if path.exists() else model in shipped_agents()
+    if is_agent and not (path / CARD_FILE).is_file():
+        raise FileNotFoundError(f"{model} is an agent and no checkpoint: mwi.load_agent opens it")
     if path.is_dir():
         return path
     if not path.exists() and model in ZOO:

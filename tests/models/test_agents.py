@@ -129,6 +129,13 @@ def test_bad_input_is_named(call, message, agent):
         call(agent)
 
 
+def test_an_agent_taken_for_a_checkpoint_is_told_its_loader(tmp_path):
+    (tmp_path / "agent.safetensors").write_bytes(agent_file.locate("lorenz").read_bytes())
+    for given in (tmp_path, "lorenz"):
+        with pytest.raises(FileNotFoundError, match="load_agent opens it"):
+            mwi.load(given)
+
+
 def test_a_damaged_agent_is_refused(tmp_path):
     data = agent_file.locate("lorenz").read_bytes()
     for damaged in (data[:-100], data[:-4] + b"\1\2\3\4", data.replace(b"subtract", b"__call__")):
