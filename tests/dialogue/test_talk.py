@@ -130,11 +130,12 @@ def test_a_folder_with_another_embedding_model_is_refused(monkeypatch, tmp_path)
     for name in ("config.json", "tokenizer.json", "model.safetensors"):
         (tmp_path / name).symlink_to(folder / name)
     monkeypatch.setenv("MWI_EMBEDDING_MODEL", str(tmp_path))
-    routing.Reader(same := embedding.MiniLM())
+    routing.Reader(embedding.MiniLM())
+    other = embedding.MiniLM()
     with torch.no_grad():
-        same._model.encoder.layer[0].output.dense.weight.neg_()
+        other._model.encoder.layer[0].output.dense.weight.neg_()
     with pytest.raises(ValueError, match="is not sentence-transformers/all-MiniLM-L6-v2"):
-        routing.Reader(same)
+        routing.Reader(other)
 
 
 def test_without_the_model_it_routes_by_words_and_says_so(monkeypatch, tmp_path):

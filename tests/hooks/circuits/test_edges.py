@@ -95,7 +95,7 @@ def test_an_estimate_is_exact_for_a_small_change(design):
     assert found.error(60)["relative"] < 0.01
 
 
-@pytest.mark.parametrize(("family", "side"), [("gpt2", "left"), ("gemma2", "right")])
+@pytest.mark.parametrize(("family", "side"), [("gpt2", "left"), ("gemma3_text", "right")])
 def test_padded_prompts_get_what_each_gets_alone(family, side):
     model = mwi.wrap(Alone(family).module)
     clean, corrupt = encoded(CLEAN, side), encoded(CORRUPT, side)
