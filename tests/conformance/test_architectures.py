@@ -259,8 +259,10 @@ def test_real_weights(name, family):
     if family == "llama":  # the checks read the first two layers, and the rest only cost time
         del module.model.layers[4:]
         module.config.num_hidden_layers = 4
+    module.resize_token_embeddings(4096)  # the logits of the rarer tokens are most of the work
+    model, oracle = mwi.wrap(module), Oracle(copy.deepcopy(module), ROWS[family])
     for check in CHECKS:
-        check(mwi.wrap(module), Oracle(copy.deepcopy(module), ROWS[family]), within(5e-3))
+        check(model, oracle, within(5e-3))
 
 
 @pytest.mark.parametrize("site", ["resid_pre", "z", "resid_mid", "mlp_in", "mlp_post", "mlp_out"])
