@@ -43,10 +43,9 @@ print((lost["value"] > 100).groupby(lost["hold"]).agg(["sum", "size"]), end="\n\
 
 
 def returns_of(runs: pd.DataFrame) -> list[str]:
-    """Those of the one run, by its likeliest action and by sampling. Blank if there is none."""
-    for run in runs.itertuples():
-        return [with_interval(run, "z,.0f"), f"{run.sampled:z,.0f}"]
-    return ["", ""]
+    """Those of the one run, by its likeliest action and by sampling."""
+    (run,) = runs.itertuples()
+    return [with_interval(run, "z,.0f"), f"{run.sampled:z,.0f}"]
 
 
 at_budget, short = [], []
